@@ -24,6 +24,20 @@ def served(folder, compiled, cls=NeuronLlamaForCausalLM, config=None, **keywords
     return model
 
 
+def on_cpu(folder, cls=NeuronLlamaForCausalLM, config=None, **keywords):
+    model = cls(folder, config or config_of(folder, cls, **keywords))
+    model.to_cpu()
+    return model
+
+
+def stepwise_logits(model, ids, prompt_length):
+    """The logits after the prompt and after each later token, which go through the KV cache."""
+    steps = [model(ids[:, :prompt_length]).logits]
+    for place in range(prompt_length, ids.shape[1]):
+        steps.append(model(ids[:, place : place + 1], position_ids=torch.full((len(ids), 1), place)).logits)
+    return torch.cat(steps, 1)
+
+
 def generate(model, ids=PROMPT, **keywords):
     return HuggingFaceGenerationAdapter(model).generate(ids, **{"max_length": 24} | keywords)
 

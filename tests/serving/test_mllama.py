@@ -1,4 +1,4 @@
-"""Mllama gives the tokens and logits of transformers' model, with an image and without."""
+"""Mllama against transformers' model, which is changed in the three ways in which the device's differs."""
 
 import shutil
 
@@ -9,6 +9,7 @@ import transformers as hf
 from PIL import Image
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
+from localneuron.errors import DeviceError
 from neuronx_distributed_inference.models.mllama.modeling_mllama import NeuronMllamaForCausalLM as Mllama
 from neuronx_distributed_inference.models.mllama.utils import (
     add_instruct,
@@ -31,14 +32,12 @@ from serving.llm import served
 benchmark_sampling(served(sys.argv[2], "out", NeuronMllamaForCausalLM, tp_degree=2), image=True)
 """
 
-pytestmark = pytest.mark.filterwarnings("ignore:(?s).*a prompt with an image gets other logits")
-
 
 @pytest.fixture(scope="module")
 def mllama(tmp_path_factory):
     torch.manual_seed(0)
     text = {"vocab_size": 101, "hidden_size": 24, "intermediate_size": 21, "num_hidden_layers": 3}
-    text |= {"num_attention_heads": 6, "num_key_value_heads": 3, "cross_attention_layers": [0, 2]}
+    text |= {"num_attention_heads": 6, "num_key_value_heads": 2, "cross_attention_layers": [0, 2]}
     text |= {"bos_token_id": 1, "eos_token_id": None, "pad_token_id": 0}
     vision = {"hidden_size": 12, "attention_heads": 3, "intermediate_size": 13, "vision_output_dim": 36}
     vision |= {"num_hidden_layers": 2, "num_global_layers": 1, "intermediate_layers_indices": [0, 1]}
@@ -49,6 +48,16 @@ def mllama(tmp_path_factory):
         for weight in model.parameters():  # The gates start at 0, which would hide the image.
             weight += (0.8 if weight.numel() == 1 else 0.3) * torch.randn_like(weight)
     model.save_pretrained(folder)
+
+    def keep_inputs(encoder, args, output):  # As transformers 4 and Meta's code do.
+        output.hidden_states = (args[0], *output.hidden_states)
+
+    def skip_before_image(layer, args, keywords, output):
+        return torch.where(keywords["full_text_row_masked_out_mask"][:, 0].bool(), output, args[0])
+
+    model.model.vision_model.transformer.register_forward_hook(keep_inputs)
+    for number in text["cross_attention_layers"]:
+        model.model.language_model.layers[number].register_forward_hook(skip_before_image, with_kwargs=True)
     return model, folder
 
 
@@ -64,9 +73,9 @@ def expected_logits(reference, tokens, picture=None):
         image = dict(processor([[picture]], return_tensors="pt"))
         del image["num_tiles"]
         follows_image = (tokens == IMAGE_TOKEN).cumsum(0)
-        image["cross_attention_mask"] = (
-            follows_image[None, :, None, None] * image["aspect_ratio_mask"][:, None]
-        )
+        seen = follows_image[None, :, None, None] * image["aspect_ratio_mask"][:, None]
+        seen[:, -NEW:] = 1  # Decode sees the blank tiles too.
+        image["cross_attention_mask"] = seen
     return reference(input_ids=tokens[None], **image).logits[0, -NEW - 1 : -1]
 
 
@@ -126,7 +135,9 @@ def test_bad_inputs_and_settings_are_named(mllama, model):
         get_image_tensors(model.config, [[PICTURE, PICTURE]])
     with pytest.raises(ValueError, match="no speculative decoding"):
         Mllama(mllama[1], config_of(mllama[1], Mllama, speculation_length=2))
-    with pytest.raises(NotImplementedError, match="is_block_kv_layout"):
+    with pytest.raises(DeviceError, match=r"(?s)tp_degree=8.*Use one of 1, 2\."):
+        Mllama(mllama[1], config_of(mllama[1], Mllama, tp_degree=8))
+    with pytest.raises(DeviceError, match="is_block_kv_layout"):
         Mllama(mllama[1], config_of(mllama[1], Mllama, is_block_kv_layout=True))
 
 

@@ -1,5 +1,6 @@
 """Models and modules that users write from NxD's parts."""
 
+import copy
 import pkgutil
 import warnings
 
@@ -11,6 +12,7 @@ from transformers.models.llama import modeling_llama as hf_llama
 import neuronx_distributed as nxd
 import torch_neuronx
 from localneuron.errors import DeviceWarning
+from localneuron.libraries.nxd.grid import recording_as
 from neuronx_distributed.operators.argmax import argmax
 from neuronx_distributed.operators.topk import topk
 from neuronx_distributed.parallel_layers import parallel_state
@@ -24,14 +26,15 @@ from neuronx_distributed_inference.models.config import InferenceConfig
 from neuronx_distributed_inference.models.llama.modeling_llama import Llama3RotaryEmbedding, NeuronLlamaMLP
 from neuronx_distributed_inference.models.mixtral.modeling_mixtral import MixtralInferenceConfig
 from neuronx_distributed_inference.models.model_base import NeuronBaseForCausalLM, NeuronBaseModel
+from neuronx_distributed_inference.modules import moe_v2
 from neuronx_distributed_inference.modules.attention import utils as attention_utils
 from neuronx_distributed_inference.modules.attention.attention_base import NeuronAttentionBase
 from neuronx_distributed_inference.modules.attention.utils import RotaryEmbedding
 from neuronx_distributed_inference.modules.custom_calls import CustomRMSNorm
 from neuronx_distributed_inference.modules.moe import initialize_moe_module
 from neuronx_distributed_inference.utils.testing import build_function, build_module, validate_accuracy
-from serving.llm import generate, greedy, served
-from support import EXACT, ROOT
+from serving.llm import PROMPT, config_of, generate, greedy, served
+from support import EXACT, ROOT, relative_error
 from torch_neuronx.xla_impl.ops import RmsNorm
 
 
@@ -132,6 +135,52 @@ class MixtureApplication(NeuronBaseForCausalLM):
 def test_an_onboarded_mixture_generates(checkpoint, tmp_path):
     reference, folder = checkpoint("mixtral", rope_theta=1e4)
     assert torch.equal(generate(served(folder, tmp_path, MixtureApplication, tp_degree=2)), greedy(reference))
+
+
+class QuantizedMixture(MixtureApplication):
+    @staticmethod
+    def convert_hf_to_neuron_state_dict(state, config):
+        state = MixtureApplication.convert_hf_to_neuron_state_dict(state, config)
+        for name in [name for name in state if ".mlp_op." in name]:
+            state[name.replace("weight", "scale")] = scale = (
+                state[name].abs().amax((0, 1), keepdim=True) / 127
+            )
+            state[name] = (state[name] / scale).round().to(torch.int8)
+        return state
+
+
+def test_an_onboarded_mixtures_experts_are_quantised_with_one_scale_for_each_channel(checkpoint, tmp_path):
+    reference, folder = checkpoint("mixtral", rope_theta=1e4)
+    rounded = copy.deepcopy(reference)
+    for name, weight in rounded.named_parameters():
+        if ".experts." in name:
+            step = weight.abs().amax((0, 2), keepdim=True) / 127
+            weight.data = (weight / step).round() * step
+    keywords = {
+        "quantization_type": "per_channel_symmetric",
+        "modules_to_not_convert": ["self_attn", "lm_head"],
+    }
+    keywords |= {"quantized": True, "quantized_checkpoints_path": folder, "trace_tokengen_model": False}
+    found = served(folder, tmp_path, QuantizedMixture, tp_degree=2, **keywords)(PROMPT).logits
+    exact, plain = (relative_error(found, each(PROMPT).logits[:, -1:]) for each in (rounded, reference))
+    assert exact < 1e-4 < plain
+
+
+def test_the_second_mixture_follows_the_routers_options(checkpoint):
+    options = {"disable_normalize_top_k_affinities": True, "router_config": {"act_fn": "sigmoid"}}
+    config = config_of(checkpoint("mixtral")[1], MixtureApplication, **options)
+    config, x = (
+        MixtralInferenceConfig.from_json_string(config.to_json_string(), n_shared_experts=0),
+        torch.randn(5, 48),
+    )
+    with recording_as(0, 1):
+        layer = moe_v2.initialize_moe_module(config)
+        found = layer(x[None])[0][0]
+    router, both, down = layer.parameters()
+    gate, up = (x @ both).chunk(2, -1)
+    scores = (x @ router.T).sigmoid()
+    gates = scores * (scores >= scores.topk(2).values[:, 1:])
+    torch.testing.assert_close(found, (nn.functional.silu(gate) * up @ down * gates.T[..., None]).sum(0))
 
 
 class Mlp(nn.Module):

@@ -1,7 +1,10 @@
 """No option is ignored in silence: it is built, refused, or noted for `check`."""
 
+from functools import partial
+
 import pytest
 import torch
+from transformers import WatermarkingConfig
 
 from localneuron import errors
 from localneuron.errors import DeviceWarning
@@ -12,34 +15,52 @@ from neuronx_distributed.trace.model_builder import BaseModelInstance, ModelBuil
 from neuronx_distributed_inference.inference_demo import MODEL_TYPES
 from neuronx_distributed_inference.models.llama.modeling_llama import (
     NeuronLlamaAttention,
-    NeuronLlamaForCausalLM,
     NeuronLlamaMLP,
 )
-from serving.llm import PROMPT, config_of, generate
+from serving.llm import PROMPT, config_of, generate, greedy, on_cpu
 from support import relative_error
 
 Mixtral = MODEL_TYPES["mixtral"]["causal-lm"]
 
 
-def on_cpu(folder, cls=NeuronLlamaForCausalLM, **keywords):
-    model = cls(folder, config_of(folder, cls, **keywords))
-    model.to_cpu()
-    return model
+@pytest.mark.parametrize(
+    ("keywords", "text"),
+    [
+        ({"pp_degree": 2}, "Pipeline parallelism"),
+        ({"ep_degree": 2}, "not supported in token generation"),
+        ({"glu_mlp": False}, "Only GLU MLP"),
+        ({"quantized": True, "quantized_checkpoints_path": "q"}, "has no scales"),
+        ({"lora_config": {}, "enable_fused_speculation": True}, "lora_config is not supported with"),
+        ({"tp_degree": 2, "sequence_parallel_enabled": True, "seq_len": 9}, r"context length \(9\)"),
+    ],
+)
+def test_what_the_real_library_lacks_is_the_devices_refusal(checkpoint, keywords, text):
+    with pytest.raises(errors.DeviceError, match=text):
+        on_cpu(checkpoint("mixtral")[1], Mixtral, **keywords)
+
+
+def test_the_built_in_mixture_and_forward_ignore_what_the_real_ones_do(checkpoint):
+    reference, folder = checkpoint("mixtral")
+    model = on_cpu(folder, Mixtral, disable_normalize_top_k_affinities=True, router_act_fn="sigmoid")
+    output = model(PROMPT, labels=PROMPT, output_attentions=True)
+    assert output.loss is None and relative_error(output.logits, reference(PROMPT).logits[:, -1:]) < 1e-4
 
 
 @pytest.mark.parametrize(
     "keywords",
     [
-        {"quantized_mlp_kernel_enabled": True, "mlp_kernel_enabled": True},
-        {"activation_quantization_type": "dynamic"},
-        {"token_tree_config": {"0": ["1"]}},
-        {"disable_normalize_top_k_affinities": True},
-        {"glu_mlp": False},
+        {"watermarking_config": WatermarkingConfig(bias=4.0)},
+        {"exponential_decay_length_penalty": (2, 1.5), "eos_token_id": 7},
+        {"top_h": 0.3, "do_sample": True},
     ],
 )
-def test_a_setting_that_would_change_values_is_refused(checkpoint, keywords):
-    with pytest.raises(NotImplementedError, match=next(iter(keywords))):
-        on_cpu(checkpoint("mixtral")[1], Mixtral, **keywords)
+def test_a_generation_field_gives_transformers_tokens(checkpoint, keywords):
+    reference, folder = checkpoint()
+    model, found = on_cpu(folder), []
+    for run in (partial(reference.generate, max_length=24), partial(generate, model)):
+        torch.manual_seed(0)
+        found.append(run(PROMPT, **keywords).tolist())
+    assert found[0] == found[1] != greedy(reference).tolist()
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,17 @@
 """The transformers-neuronx facade, against Hugging Face's own models."""
 
+import copy
 import warnings
 
 import pytest
 import torch
 
 import transformers_neuronx as tnx
-from localneuron.errors import DeviceWarning
+from localneuron.errors import DeviceError, DeviceWarning
 from serving.llm import PROMPT, greedy
 from support import relative_error
 from transformers_neuronx.fused_speculation import FusedSpeculativeDecoder
+from transformers_neuronx.gpt2.model import GPT2ForSampling
 from transformers_neuronx.speculation import SpeculativeGenerator
 from transformers_neuronx.stopping_criteria import StoppingCriteriaList
 
@@ -172,9 +174,6 @@ def test_an_option_that_would_change_values_is_refused(checkpoint):
         "bf16_rms_norm": lambda: tnx.NeuronConfig(bf16_rms_norm=True),
         "quantize_method": lambda: tnx.QuantizationConfig(quantize_method="direct_cast"),
         "vocab_size": lambda: tnx.LlamaForSampling.from_pretrained(checkpoint()[1], vocab_size=7),
-        "rotary_percentage": lambda: tnx.LlamaForSampling.from_pretrained(
-            checkpoint(rotary_percentage=0.5)[1]
-        ),
     }.items():
         with pytest.raises(NotImplementedError, match=name):
             make()
@@ -194,3 +193,68 @@ def test_a_save_over_another_model_leaves_none_of_its_weights(checkpoint, tmp_pa
     model.load(tmp_path)
     model.to_neuron()
     assert relative_error(model(PROMPT), reference(PROMPT).logits[:, -1]) < 1e-4
+
+
+def test_every_token_gets_logits_with_the_configs_own_rotary_fields(checkpoint):
+    reference, folder = checkpoint(rotary_percentage=0.5, position_interpolation_factor=4)
+    config = tnx.NeuronConfig(output_all_logits=True)
+    model = on_neuron(folder, tp_degree=1, batch_size=2, context_length_estimate=4, neuron_config=config)
+    # transformers turns a head's parts 0 to 3 with 4 to 7. Make those 0 and 1 with 2 and 3, and the rest
+    # still.
+    reference, order = copy.deepcopy(reference), [0, 1, 4, 5, 2, 3, 6, 7]
+    reference.model.rotary_emb.inv_freq = torch.tensor([1, 1e-2, 0, 0]) / 4
+    for name, weight in reference.named_parameters():
+        if "q_proj" in name or "k_proj" in name:
+            weight.data = weight.unflatten(0, (-1, 8))[:, order].flatten(0, 1)
+    logits = model(PROMPT.repeat(2, 1), None, torch.tensor([0, 2]))
+    assert relative_error(logits[:1], reference(PROMPT).logits) < 1e-4
+    assert relative_error(logits[1:, 2:], reference(PROMPT[:, 2:]).logits) < 1e-4
+    assert torch.equal(model.sample(PROMPT.repeat(2, 1), 9, top_k=1)[:1], greedy(reference, length=9))
+
+
+def test_only_gpt2_with_context_broadcasting_has_log_softmax_scores(checkpoint):
+    (reference, folder), config = checkpoint("gpt2"), tnx.NeuronConfig(log_softmax_scores=True)
+    model = on_neuron(folder, tp_degree=1, neuron_config=config)
+    tokens, scores, logs = model.sample(PROMPT, 8, top_k=1, output_scores=True)
+    expected = reference(tokens).logits[0, 4:-1]
+    assert relative_error(torch.cat(scores), expected) < 1e-4
+    assert relative_error(torch.cat(logs), expected.log_softmax(-1)) < 1e-4
+    assert torch.equal(model(PROMPT)[1], logs[0])
+    with pytest.raises(DeviceError, match="log_softmax_scores"):
+        GPT2ForSampling.from_pretrained(folder, neuron_config=config)
+
+
+def test_the_manuals_eagle_draft_gives_the_targets_tokens(checkpoint, tmp_path):
+    reference, folder = checkpoint(num_hidden_layers=1)
+    state = {
+        name: x
+        for name, x in reference.state_dict().items()
+        if not name.endswith(("input_layernorm.weight", ".norm.weight"))
+    }
+    reference.config.save_pretrained(tmp_path)
+    torch.save(
+        state | {"fc.weight": torch.eye(48, 96), "fc.bias": torch.zeros(48)}, tmp_path / "pytorch_model.bin"
+    )
+
+    def made(folder, **keywords):
+        config = tnx.NeuronConfig(on_device_generation=tnx.GenerationConfig(), **keywords)
+        return on_neuron(folder, tp_degree=1, neuron_config=config)
+
+    draft = made(tmp_path, is_eagle_draft=True, has_pre_attention_norm=False)
+    decoder = FusedSpeculativeDecoder(draft, made(folder, is_eagle_target=True), 2)
+    decoder.to_neuron()
+    assert torch.equal(decoder.sample(PROMPT, sequence_length=12), greedy(reference, length=12))
+
+
+def test_a_mixtures_experts_are_quantised(checkpoint):
+    reference, folder = checkpoint("mixtral")
+    config = tnx.NeuronConfig(quant=tnx.QuantizationConfig(dequant_dtype="f32", quantize_attn=False))
+    model, rounded = on_neuron(folder, neuron_config=config), copy.deepcopy(reference)
+    for name, weight in rounded.named_parameters():
+        if ".experts." in name:
+            step = weight.abs().amax(-1, keepdim=True) / 127
+            weight.data = (weight / step).round() * step
+    exact, plain = (
+        relative_error(model(PROMPT), each(PROMPT).logits[:, -1]) for each in (rounded, reference)
+    )
+    assert exact < 1e-4 < plain

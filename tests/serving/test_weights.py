@@ -178,7 +178,7 @@ def test_every_layout_of_a_checkpoint_is_read_and_a_wrong_one_is_named(checkpoin
         ({"context_encoding_buckets": [32]}, AssertionError, "above max_context_length=24"),
         ({"quantized": True}, AssertionError, "quantized_checkpoints_path"),
         ({"padding_side": "middle"}, AssertionError, "right, left"),
-        ({"qk_layernorm": True}, NotImplementedError, "queries and keys"),
+        ({"attn_cls": "Mine"}, AssertionError, "registered: NeuronLlamaAttention"),
     ],
 )
 def test_a_bad_setting_is_named_with_the_legal_values(checkpoint, tmp_path, keywords, error, text):

@@ -7,13 +7,16 @@ import json
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from localneuron import files
+from localneuron import files, settings
 from localneuron.cli.command import run_command
 from localneuron.errors import InputError, LocalNeuronError, NotBuiltError
 from localneuron.files import atomic_update
+from localneuron.settings.declare import temporarily
+from localneuron.settings.serving import HANDLE_SPECIAL_SCALAR
 
 _MODEL_TYPES = "llama", "mistral", "mixtral", "qwen2", "qwen3", "dbrx"
 # Each of these is a field of NeuronConfig, with dashes.
@@ -22,26 +25,33 @@ _WHOLE = """
     local_ranks_size logical_nc_config logical_neuron_cores max_batch_size max_context_length max_length
     max_new_tokens medusa_speculation_length n_active_tokens n_positions num_medusa_heads pa_block_size
     pa_num_blocks pp_degree seq_len spec_batch_size speculation_length start_rank_id tkg_batch_size tp_degree
-    world_size
+    kv_cache_padding_size weight_gather_seq_len_threshold world_size
 """.split()
 _TEXT = """
     attention_dtype cast_type padding_side quantization_dtype quantization_type quantized_checkpoints_path
-    rpl_reduce_dtype torch_dtype
+    activation_quantization_type rpl_reduce_dtype torch_dtype
 """.split()
 _LISTS = "context_encoding_buckets prefix_buckets token_generation_buckets".split()
 _SWITCHES = """
     allow_input_truncation apply_seq_ids_mask async_mode attn_block_tkg_nki_kernel_cache_update
-    attn_block_tkg_nki_kernel_enabled attn_kernel_enabled attn_tkg_builtin_kernel_enabled
+    attn_block_tkg_nki_kernel_enabled attn_tkg_builtin_kernel_enabled
     attn_tkg_nki_kernel_enabled bucket_n_active_tokens enable_bucketing enable_eagle_draft_input_norm
     enable_eagle_speculation enable_fused_speculation flash_decoding_enabled fused_qkv is_block_kv_layout
     is_continuous_batching is_medusa is_prefix_caching k_cache_transposed kv_cache_quant mlp_kernel_enabled
     mlp_kernel_fuse_residual_add on_cpu output_logits qkv_kernel_enabled qkv_kernel_nbsd_layout quantized
     quantized_mlp_kernel_enabled rmsnorm_quantize_kernel_enabled save_sharded_checkpoint
-    sequence_parallel_enabled skip_sharding skip_warmup vocab_parallel
+    sequence_parallel_enabled skip_sharding skip_warmup vocab_parallel disable_kv_cache_tiling
+    enable_spill_reload_dge fused_rmsnorm_skip_gamma layer_boundary_markers qkv_kernel_fuse_residual_add
 """.split()
+_OTHER_FIELDS = "attn_kernel_enabled", "quantize_clamp_bound", "trace_tokengen_model"
+# And these of MoENeuronConfig.
+_EXPERT_SWITCHES = (
+    "disable_normalize_top_k_affinities early_expert_affinity_modulation fused_shared_experts".split()
+)
+_EXPERT_FIELDS = *_EXPERT_SWITCHES, "capacity_factor", "router_act_fn", "router_dtype"
 _OTHER_SWITCHES = """
     benchmark compile_dry_run compile_only do_sample dynamic enable_lora hlo_debug on_device_sampling
-    skip_compile
+    enable_chunked_prefill enable_torch_dist skip_compile
 """.split()
 
 
@@ -59,18 +69,25 @@ def _parser() -> argparse.ArgumentParser:
     for name in ("model_path", "compiled_model_path"):
         add(name, required=True)
     add("prompt", action="append", required=True)
-    for name in (*_WHOLE, "num_tokens_to_check", "max_lora_rank", "draft_model_tp_degree"):
+    for name in (
+        *_WHOLE,
+        "num_tokens_to_check",
+        "max_lora_rank",
+        "max_loras_on_cpu",
+        "draft_model_tp_degree",
+    ):
         add(name, type=int)
     for name in (*_TEXT, "draft_model_path", "compiled_draft_model_path", "expected_outputs_path"):
         add(name)
-    for name in _LISTS:
+    for name in (*_LISTS, "input_start_offsets"):
         add(name, nargs="+", type=int)
-    for name in (*_SWITCHES, *_OTHER_SWITCHES):
+    for name in (*_SWITCHES, *_EXPERT_SWITCHES, *_OTHER_SWITCHES):
         add(name, action="store_true")
     for name, default in (
         *(("top_k", 1), ("top_p", 1.0), ("temperature", 1.0), ("global_topk", 256), ("pad_token_id", 0)),
         *(
             ("max_loras", 1),
+            ("max_num_seqs", 0),
             ("divergence_difference_tol", 0.001),
             ("benchmark_report_path", "./benchmark_report.json"),
         ),
@@ -79,10 +96,15 @@ def _parser() -> argparse.ArgumentParser:
     modes = "skip-accuracy-check", "token-matching", "logit-matching"
     add("check_accuracy_mode", choices=modes, default=modes[0])
     add("tol_map", type=_tolerances)
-    add("modules_to_not_convert_file")
-    add("medusa_tree_json")
-    add("compiler_args")
-    add("capacity_factor", type=float)
+    for name in ("modules_to_not_convert_file", "medusa_tree_json", "token_tree_json", "compiler_args"):
+        add(name)
+    for name in ("capacity_factor", "quantize_clamp_bound"):
+        add(name, type=float)
+    add("router_act_fn")
+    add("router_dtype")
+    add("attn_kernel_enabled", action=argparse.BooleanOptionalAction)
+    for name in ("block_kv_layout", "prefix_caching"):
+        run.add_argument(f"--enable-{name.replace('_', '-')}", dest=f"is_{name}", action="store_true")
     add("lora_ckpt_path", action="append")
     add("adapter_id", action="append")
     add("target_modules", nargs="+")
@@ -119,11 +141,23 @@ def _exemptions(path: str | None) -> dict[str, Any]:
     return found
 
 
-def _medusa_tree(path: str) -> Any:
+def _tree(path: str, kind: str) -> Any:
     try:
-        return json.loads(files.read_text(path, "Medusa tree"))
+        return json.loads(files.read_text(path, kind))
     except (json.JSONDecodeError, RecursionError) as error:
-        raise InputError(f"Invalid Medusa tree: {path}", cause=f"it is not JSON ({error})") from None
+        raise InputError(f"Invalid {kind}: {path}", cause=f"it is not JSON ({error})") from None
+
+
+def _start_rank(args: argparse.Namespace) -> int:
+    """Return this node's first rank, from the number that its launcher gave it."""
+    nodes = settings.WORLD_SIZE.get()
+    if (args.local_ranks_size or 0) * nodes != (args.tp_degree or 1):
+        raise InputError(
+            "--enable-torch-dist cannot place this node",
+            cause=f"WORLD_SIZE={nodes} times --local_ranks_size is not --tp-degree",
+            fix="Start one process on each node with torchrun, or pass --start_rank_id instead.",
+        )
+    return settings.RANK.get() * args.local_ranks_size
 
 
 def _models(args: argparse.Namespace) -> tuple[Any, Any]:
@@ -135,12 +169,19 @@ def _models(args: argparse.Namespace) -> tuple[Any, Any]:
             f"{args.model_type} is not built", cause=f"these are: {', '.join(models.MODEL_TYPES)}"
         )
     model_cls = models.MODEL_TYPES[args.model_type][args.task_type]
-    names = *_WHOLE, *_TEXT, *_LISTS, *_SWITCHES, "capacity_factor", "trace_tokengen_model"
+    names = *_WHOLE, *_TEXT, *_LISTS, *_SWITCHES, *_OTHER_FIELDS
     keywords = {name: value for name in names if (value := getattr(args, name)) is not None}
+    keywords |= {name: value for name in _EXPERT_FIELDS if (value := getattr(args, name))}
+    if args.enable_torch_dist:  # Loading waits for every node, so no process group is needed.
+        keywords["start_rank_id"] = _start_rank(args)
+    if args.enable_chunked_prefill:
+        keywords["chunked_prefill_config"] = {"max_num_seqs": args.max_num_seqs}
+    if args.token_tree_json:
+        keywords["token_tree_config"] = _tree(args.token_tree_json, "token tree")
     if args.on_device_sampling:
         keywords["on_device_sampling_config"] = neuron_config.OnDeviceSamplingConfig(**vars(args))
     if args.medusa_tree_json:
-        keywords["medusa_tree"] = _medusa_tree(args.medusa_tree_json)
+        keywords["medusa_tree"] = _tree(args.medusa_tree_json, "Medusa tree")
     if args.is_medusa and args.check_accuracy_mode != "skip-accuracy-check":
         raise neuron_config.ConfigError(
             "Accuracy checking not supported for Medusa",
@@ -151,19 +192,20 @@ def _models(args: argparse.Namespace) -> tuple[Any, Any]:
         keywords["lora_config"] = neuron_config.LoraServingConfig(
             args.max_loras, args.lora_ckpt_path, args.max_lora_rank, args.target_modules
         )
-    settings = model_cls.get_neuron_config_cls()(**keywords, **_exemptions(args.modules_to_not_convert_file))
+    wanted = model_cls.get_neuron_config_cls()(**keywords, **_exemptions(args.modules_to_not_convert_file))
 
-    def config_of(path: str, settings: Any) -> Any:
-        return model_cls.get_config_cls()(settings, load_config=inference_config.load_pretrained_config(path))
+    def config_of(path: str, wanted: Any) -> Any:
+        return model_cls.get_config_cls()(wanted, load_config=inference_config.load_pretrained_config(path))
 
-    config, draft = config_of(args.model_path, settings), None
-    if settings.speculation_length and args.draft_model_path:
-        own = copy.deepcopy(settings)
+    config, draft = config_of(args.model_path, wanted), None
+    if wanted.speculation_length and args.draft_model_path:
+        own = copy.deepcopy(wanted)
         own.speculation_length, own.enable_fused_speculation, own.trace_tokengen_model = 0, False, True
         own.quantized, own.lora_config, own.async_mode = False, None, False
+        own.modules_to_not_convert = own.draft_model_modules_to_not_convert or own.modules_to_not_convert
         own.tp_degree = args.draft_model_tp_degree or own.tp_degree
         draft_config = config_of(args.draft_model_path, own)
-        if settings.enable_fused_speculation:
+        if wanted.enable_fused_speculation:
             fused = inference_config.FusedSpecNeuronConfig
             config.fused_spec_config = fused(model_cls._model_cls, draft_config, args.draft_model_path)
         else:
@@ -238,6 +280,7 @@ def _run(args: argparse.Namespace) -> int:
         "prompt": args.prompt[0],
         "num_tokens_to_check": args.num_tokens_to_check,
         "draft_model": draft,
+        "input_start_offsets": args.input_start_offsets,
     }
     try:
         if args.check_accuracy_mode == "token-matching":
@@ -256,6 +299,7 @@ def _run(args: argparse.Namespace) -> int:
     keywords = {
         "generation_config": generation,
         "adapter_ids": args.adapter_id,
+        "input_start_offsets": args.input_start_offsets,
         "max_length": model.neuron_config.max_length,
     }
     _, texts = accuracy.get_generate_outputs(model, args.prompt, tokenizer, draft_model=draft, **keywords)
@@ -269,7 +313,10 @@ def _run(args: argparse.Namespace) -> int:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(arguments)
-    return run_command(lambda: _run(args))
+    # The real command sets this variable itself, but not for quantised activations alone.
+    uses_e4m3 = (args.quantized and args.quantization_dtype == "f8e4m3") or args.kv_cache_quant
+    with temporarily(HANDLE_SPECIAL_SCALAR.name, "1") if uses_e4m3 else nullcontext():
+        return run_command(lambda: _run(args))
 
 
 if __name__ == "__main__":

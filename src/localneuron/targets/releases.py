@@ -127,6 +127,8 @@ class Release:
     scatter_fallback_takes_cpu_operands: bool = True  # Where `scatter_reduce` runs on the CPU.
     masked_select_takes_cpu_input: bool = False
     nxd_layers_need_parallel_state: bool = True
+    chunked_attention_has_kernel: bool = False  # In NxD Inference, as is the next.
+    decodes_with_expert_parallelism: bool = False
     refuses_old_nki_in_kernels: bool = False  # A `neuronxcc.nki` name, inside a kernel of `nki`.
     partitions_with_shardy: bool = False
 
@@ -150,6 +152,8 @@ _BUILDER_V2 = (
     *("ModelBuilder", "NxDModel", "NxDParallelState", "shard_checkpoint"),
     *("trace.model_builder.trace", "trace.model_builder.compile"),
 )
+_ATTENTION = "neuronx_distributed_inference.modules.attention.attention_base.NeuronAttentionBase"
+_ATTENTION_ARGUMENTS = "qk_norm_placement", "rope_theta", "use_scaled_rope"
 _NO_GPU = "Remove it: torch-xla no longer has a CUDA device."
 _NO_SCALER = "Train in bf16, which needs no loss scaling."
 
@@ -164,9 +168,11 @@ _CHANGES: tuple[dict[str, Any], ...] = (
         ),
         new_names={f"torch_neuronx.{x}": f"Use torch_neuronx.experimental.{x}." for x in _PLACEMENT_CALLS}
         | {f"neuronx_distributed.{x}": "Use neuronx_distributed.trace.ModelBuilder." for x in _BUILDER_V2}
+        | {f"{_ATTENTION}({x})": "Pass rotary_emb, or norms of your own." for x in _ATTENTION_ARGUMENTS}
         | {"neuronx_distributed_inference.models.qwen3": "Port the model with NxD Inference's own classes."}
         | {"neuronx_distributed_inference.models.config.NeuronConfig(scratchpad_page_size)": "Leave it out."},
         nan_fails_execution=False, lists_core_placement=True, has_memory_stats=True,
+        chunked_attention_has_kernel=True,
     ),
     dict(
         name="2.26", date="2025-09-18", runtime="2.28.23.0", driver="2.24.7.0", tools="2.26.14.0",
@@ -193,6 +199,7 @@ _CHANGES: tuple[dict[str, Any], ...] = (
             for x in _PLACEMENT_CALLS for module in ("", "placement.")
         },
         warns_of_xm_calls=True, lowers_bitwise_shifts=True, nxd_layers_need_parallel_state=False,
+        decodes_with_expert_parallelism=True,
     ),
     dict(
         name="2.27", date="2025-12-19", runtime="2.29.40.0", driver="2.25.4.0", tools="2.27.33.0",

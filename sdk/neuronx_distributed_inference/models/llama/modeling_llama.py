@@ -7,6 +7,7 @@ from localneuron.libraries.nxdi.models import (
     NeuronLlamaMLP,
     NeuronLlamaModel,
     get_rmsnorm_cls,
+    register_module,
 )
 
 __all__ = [
@@ -19,4 +20,5 @@ __all__ = [
     "NeuronLlamaModel",
     "convert_state_dict_to_fused_qkv",
     "get_rmsnorm_cls",
+    "register_module",
 ]

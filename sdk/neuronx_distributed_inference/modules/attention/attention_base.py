@@ -1,3 +1,7 @@
-from localneuron.libraries.nxdi.attention import NeuronAttentionBase, NeuronAttentionBaseOutput
+from localneuron.libraries.nxdi.attention import (
+    NeuronAttentionBase,
+    NeuronAttentionBaseOutput,
+    QKNormPlacement,
+)
 
-__all__ = ["NeuronAttentionBase", "NeuronAttentionBaseOutput"]
+__all__ = ["NeuronAttentionBase", "NeuronAttentionBaseOutput", "QKNormPlacement"]

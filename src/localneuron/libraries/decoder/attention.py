@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -54,6 +55,7 @@ class Attention(nn.Module):
         self.alibi_scale: Any = None
         self.clip_qkv: float | None = None
         self.sliding_window: int | None = None
+        self.attention_chunk_size: int | None = None  # A token attends only within its own chunk.
         self.attention_dtype: torch.dtype | None = None
         self.score_divisor: float | None = None  # If it is not the square root of a head's size.
         self.score_dropout = ParallelDropout(0, is_split=True)
@@ -74,6 +76,7 @@ class Attention(nn.Module):
         elif not family.learns_positions:
             size = config.rotary_size or config.head_size
             self.rotary_emb = RotaryEmbedding(size, config.positions, config.rope_theta, config.rope_scaling)
+            self.rotary_emb.inv_freq /= config.position_interpolation
         if family.norms_queries:
             norms = (RMSNorm(config.head_size, config.norm_epsilon, layout.dtype) for _ in "qk")
             self.q_layernorm, self.k_layernorm = map(mark_partial_gradients, norms)
@@ -86,7 +89,7 @@ class Attention(nn.Module):
         self.sliding_window = None if number in config.layers_without_window else config.window
 
     def make_projections(self, layout: Layout) -> None:
-        group, size = grid.current().tensor, self.head_dim
+        group, size, parts = grid.tensor_group(layout.group), self.head_dim, layout.head_parts
         counts = self.num_attention_heads, self.num_key_value_heads, group.size()
         self.num_heads, self.num_key_value_heads = heads_per_core(*counts)
         queries, keys = self.num_heads * size * group.size(), self.num_key_value_heads * size * group.size()
@@ -94,14 +97,14 @@ class Attention(nn.Module):
         self.k_proj = layout.column(self.hidden_size, keys, self.qkv_bias)
         self.v_proj = layout.column(self.hidden_size, keys, self.qkv_bias)
         self.o_proj = layout.row(queries, self.hidden_size, self.o_bias)
-        held = assigned(*counts)
-        self._queries, self._kv_replicas = HeadSplit.of(0, counts[0], held[0], self.num_heads, size), None
-        if counts[1] % group.size() == 0:
+        held, self.held_keys = (tuple(own[part] for part in parts) or own for own in assigned(*counts))
+        self._queries, self._kv_replicas = HeadSplit.of(0, counts[0], held, self.num_heads, size), None
+        if counts[1] % group.size() == 0 and not parts:
             return
         _resplit(self.q_proj, self._queries)
         _resplit(self.o_proj, dataclasses.replace(self._queries, dim=1))
         for layer in (self.k_proj, self.v_proj):
-            _resplit(layer, HeadSplit.of(0, counts[1], held[1], self.num_key_value_heads, size))
+            _resplit(layer, HeadSplit.of(0, counts[1], self.held_keys, self.num_key_value_heads, size))
         if not layout.for_inference:
             self._kv_replicas = _kv_replica_group(group, *counts[:2])
 
@@ -120,6 +123,20 @@ class Attention(nn.Module):
         layers = self.q_proj, self.k_proj, self.v_proj
         return columns(x, *layers, through=self._sum_replica_gradients if self._kv_replicas else None)
 
+    def rotated_heads(
+        self, projected: Sequence[Tensor], positions: Tensor | None, rotation: tuple[Any, Any]
+    ) -> tuple[Tensor, Tensor, Tensor, tuple[Any, Any]]:
+        """Split the queries, keys and values into [batch, heads, tokens, size], and apply RoPE."""
+        q, k, v = map(self._heads, projected, (self.q_layernorm, self.k_layernorm, None))
+        if self.rotary_emb is not None:
+            rotation = self.rotary_emb(v, positions) if any(x is None for x in rotation) else rotation
+            q, k = apply_rotary_pos_emb(q, k, *rotation)
+        return q, k, v, rotation
+
+    def output(self, mixed: Tensor, dtype: torch.dtype) -> Tensor:
+        """Merge the heads of [batch, KV heads, queries of each, tokens, size], and project them."""
+        return self.o_proj(mixed.flatten(1, 2).transpose(1, 2).flatten(2).to(dtype))
+
     def attend(
         self,
         x: Tensor,
@@ -129,11 +146,7 @@ class Attention(nn.Module):
         rotation: tuple[Any, Any] = (None, None),
     ) -> tuple[Tensor, tuple[Tensor, Tensor], tuple[Any, Any]]:
         """Return the output, the new keys and values, and RoPE's cos and sin. `mask` is true to attend."""
-        q, k, v = self.project(x)
-        q, k, v = self._heads(q, self.q_layernorm), self._heads(k, self.k_layernorm), self._heads(v)
-        if self.rotary_emb is not None:
-            rotation = self.rotary_emb(v, positions) if any(x is None for x in rotation) else rotation
-            q, k = apply_rotary_pos_emb(q, k, *rotation)
+        q, k, v, rotation = self.rotated_heads(self.project(x), positions, rotation)
         q = q.unflatten(1, (self.num_key_value_heads, -1))
         if past is None:
             mixed = self._prefill_attention(q, k, v, mask)
@@ -141,7 +154,7 @@ class Attention(nn.Module):
             keys, values = (each.to(q.dtype) for each in past.extend(k, v))
             visible = (past.step.earlier if mask is None else mask.bool()) | past.step.own
             mixed = self._attend(q, keys, values, visible, past.step.positions)
-        return self.o_proj(mixed.flatten(1, 2).transpose(1, 2).flatten(2).to(x.dtype)), (k, v), rotation
+        return self.output(mixed, x.dtype), (k, v), rotation
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, places: Tensor) -> Tensor:
         """Attend with `q` of [batch, KV heads, queries of each, tokens, size], at positions `places`."""
@@ -154,13 +167,21 @@ class Attention(nn.Module):
             scores = torch.where(mask.bool().unsqueeze(2), scores, -1e30)
         if self.sliding_window and self.sliding_window < len(keys):
             scores = torch.where(keys > places[:, None, None, :, None] - self.sliding_window, scores, -1e30)
+        if (chunk := self.attention_chunk_size) and chunk < len(keys):
+            scores = torch.where(keys >= (places - places % chunk)[:, None, None, :, None], scores, -1e30)
         return (self.score_dropout(scores.softmax(-1)).to(v.dtype).flatten(2, 3) @ v).view(q.shape)
 
     def _prefill_attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
-        tokens, first, results = k.shape[2], 0, []
+        tokens, first = k.shape[2], 0
         if self.context_parallel:
             first, k, v = grid.current().context.rank() * tokens, gather_context(k, 2), gather_context(v, 2)
         places = torch.arange(first, first + tokens, dtype=torch.int32, device=q.device)[None]
+        return self.attend_in_blocks(q, k, v, mask, places, first)
+
+    def attend_in_blocks(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, places: Tensor, first: int
+    ) -> Tensor:
+        """Attend with a prompt's consecutive tokens at `places`, which begin no later than `first`."""
         if not getattr(mask, "is_causal", False):
             return self._attend(q, k, v, mask, places)
 
@@ -168,11 +189,16 @@ class Attention(nn.Module):
             keys = torch.arange(k.shape[2], dtype=torch.int32, device=q.device)
             return self._attend(q, k, v, keys <= places[:, None, :, None], places)
 
+        tokens, step, results = q.shape[3], share(k.shape[2], _KEY_LENGTHS), []
         block = tokens if tokens <= _LONGEST_UNBLOCKED else max(_SMALLEST_BLOCK, share(tokens, _MOST_BLOCKS))
-        step = share(k.shape[2], _KEY_LENGTHS)
+        chunk = self.attention_chunk_size if not first else None
+        if chunk:  # A block is then a number of whole chunks, and needs no earlier keys.
+            block, step = share(tokens, chunk * _MOST_BLOCKS) * chunk, 1
         for start in range(0, tokens, block):
-            end, seen = start + block, share(first + start + block, step) * step
-            parts = q[:, :, :, start:end], k[:, :, :seen], v[:, :, :seen], places[:, start:end]
+            end, skipped = start + block, start if chunk else 0
+            seen = slice(skipped, share(first + end, step) * step)
+            own = places[:, start:end] - skipped if skipped else places[:, start:end]
+            parts = q[:, :, :, start:end], k[:, :, seen], v[:, :, seen], own
             # Training keeps no scores, and computes them again.
             results.append(
                 checkpoint(attend_causally, *parts) if q.requires_grad else attend_causally(*parts)

@@ -83,6 +83,7 @@ class DecoderConfig:
     rope_theta: float = 1e4
     rope_scaling: Mapping[str, Any] = field(default_factory=dict)
     rotary_size: int | None = None  # If it is only the first part of each head.
+    position_interpolation: float = 1  # RoPE's positions are divided by it.
     window: int | None = None  # The most positions that a token attends to.
     activation: str = "silu"
     has_attention_biases: bool = False

@@ -7,8 +7,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-_LARGEST_FP8 = 240.0
-aten = torch.ops.aten
+from localneuron.frontends.torch.private import aten
+from localneuron.libraries.decoder import fp8
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Step:
     def written(self, cache: Tensor, new: Tensor) -> Tensor:
         """Return `cache` updated with `new`, of [batch, heads, tokens, size]. Padding changes nothing."""
         new = new.transpose(1, 2)
-        new = (new.clamp(-_LARGEST_FP8, _LARGEST_FP8) if cache.itemsize == 1 else new).to(cache.dtype)
+        new = (new.clamp(-fp8.LARGEST, fp8.LARGEST) if cache.itemsize == 1 else new).to(cache.dtype)
         size = cache.shape[2]
         if self.blocks is not None:
             # A block table may repeat blocks, so padding goes to a spare one at the end.

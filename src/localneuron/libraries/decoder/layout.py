@@ -55,6 +55,8 @@ class Layout:
     is_blockwise: bool = False  # For sizing: the capacity models the blockwise kernel's padding.
     loss_dtype: torch.dtype = torch.float32
     context_parallel: bool = False  # Each rank holds one contiguous part of the sequence throughout.
+    group: Any = None  # The ranks that share a layer, if they are not all the tensor-parallel ones.
+    head_parts: tuple[int, ...] = ()  # The part of the heads that each rank holds, if not its own.
 
     def _keywords(self) -> dict[str, Any]:
         return {
@@ -63,6 +65,7 @@ class Layout:
             "sequence_parallel_enabled": self.sequence_parallel,
             "sequence_dimension": SEQUENCE,
             "pad": ALSO_IN_TRAINING,
+            "tensor_model_parallel_group": self.group,
         }
 
     def column(self, inputs: int, outputs: int, bias: bool, gathers: bool = False) -> ColumnParallelLinear:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from localneuron import differences
+from localneuron.libraries.decoder.fp8 import ActivationQuantizer
 from localneuron.libraries.nxd import mappings
 from localneuron.libraries.nxd.layers import (
     ColumnParallelLinear,
@@ -18,7 +19,7 @@ from localneuron.libraries.nxd.layers import (
     RowParallelLinear,
     linear_init,
 )
-from localneuron.libraries.nxd.splits import Split
+from localneuron.libraries.nxd.splits import Section, Split
 
 _adapters = ContextVar[Tensor | None]("adapters", default=None)
 
@@ -61,8 +62,9 @@ class Projection(ParallelLayer):
 
     def __init__(self, shape: Sequence[int], split: Split, dtype: torch.dtype, group: Any = None) -> None:
         super().__init__(group, dtype, None)
-        self._shape, self._is_column = tuple(shape), split.dim == len(shape) - 2
+        self._shape, self.is_column = tuple(shape), split.dim == len(shape) - 2
         self.scale: Any = None
+        self.quantizer: ActivationQuantizer | None = None
         self.lora_A: Any = None
         self.lora_B: Any = None
         self._declare("weight", shape, split)
@@ -76,23 +78,32 @@ class Projection(ParallelLayer):
         self._declare(name, shape, split)
         self.dtype = own
 
+    def pad_shards(self, multiple: int) -> None:
+        """Pad the sharded dimension so that each rank's part is a multiple. Call it before `quantize`."""
+        split = self.splits["weight"]
+        padded = Section(split.whole_size, -split.whole_size % (multiple * split.degree))
+        self.splits["weight"] = dataclasses.replace(split, sections=(padded,))
+
     def quantize(self, dtype: torch.dtype, per_channel: bool) -> None:
         split, shape = self.splits["weight"], (*self._shape[:-1], 1) if per_channel else (1,)
         self._declare_as("weight", self._shape, split, dtype)
-        self._declare_as("scale", shape, split if per_channel and self._is_column else None, torch.float32)
+        self._declare_as("scale", shape, split if per_channel and self.is_column else None, torch.float32)
 
     def add_adapters(self, count: int, rank: int) -> None:
         """Add LoRA factors. The factor on the weight's sharded side is sharded too."""
         split = dataclasses.replace(self.splits["weight"], dim=self.splits["weight"].dim + 1)
         self._declare_as(
-            "lora_A", (count, rank, self._shape[1]), None if self._is_column else split, self.dtype
+            "lora_A", (count, rank, self._shape[1]), None if self.is_column else split, self.dtype
         )
         self._declare_as(
-            "lora_B", (count, self._shape[0], rank), split if self._is_column else None, self.dtype
+            "lora_B", (count, self._shape[0], rank), split if self.is_column else None, self.dtype
         )
 
     def forward(self, x: Tensor, experts: Tensor | None = None) -> Tensor:
-        y = x @ (self.weight if experts is None else self.weight[experts]).to(x.dtype).mT
+        if self.quantizer:
+            y = self.quantizer.linear(x, self.weight)
+        else:
+            y = x @ (self.weight if experts is None else self.weight[experts]).to(x.dtype).mT
         if self.scale is not None:
             scale = self.scale if experts is None or self.scale.dim() == 1 else self.scale[experts]
             y = (y * (scale.mT if scale.dim() > 1 else scale)).to(x.dtype)
@@ -131,15 +142,15 @@ def matches_any(name: str, parts: Sequence[str] | None) -> bool:
     return any(f".{part.removeprefix('model.')}." in f".{name}." for part in parts or ())
 
 
-def served(model: nn.Module, is_wanted: Callable[[str], bool]) -> Iterator[Projection]:
-    """Replace the wanted parallel layers by `InferenceLinear`, and yield every wanted projection."""
+def served(model: nn.Module, is_wanted: Callable[[str], bool]) -> Iterator[tuple[str, Projection]]:
+    """Replace the wanted parallel layers by `InferenceLinear`, and yield the wanted projections by name."""
     for name, layer in list(model.named_modules()):
         if isinstance(layer, ColumnParallelLinear | RowParallelLinear) and is_wanted(name):
             model.set_submodule(name, layer := InferenceLinear(layer))
         if isinstance(layer, Projection) and is_wanted(name):
-            yield layer
+            yield name, layer
 
 
 def quantize(model: nn.Module, dtype: torch.dtype, per_channel: bool, exempt: Sequence[str] | None) -> None:
-    for layer in served(model, lambda name: not matches_any(name, exempt)):
+    for _, layer in served(model, lambda name: not matches_any(name, exempt)):
         layer.quantize(dtype, per_channel)

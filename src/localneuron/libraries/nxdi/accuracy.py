@@ -9,7 +9,7 @@ from torch import Tensor
 from localneuron import differences
 from localneuron.frontends.torch.inference.testing import logit_validation
 from localneuron.libraries import dry_run
-from localneuron.libraries.nxdi.adapter import HuggingFaceGenerationAdapter
+from localneuron.libraries.nxdi.adapter import HuggingFaceGenerationAdapter, checked_offsets
 from localneuron.libraries.nxdi.neuron_config import invalid
 
 TEST_PROMPT = "Hello, I am a language model, and I am here to help"
@@ -33,6 +33,16 @@ def _encoded(prompts: Sequence[str], tokenizer: Any, side: str) -> tuple[Tensor,
     return encoded.input_ids, encoded.attention_mask
 
 
+def _shifted(ids: Tensor, mask: Any, offsets: Any, tokenizer: Any) -> tuple[Tensor, Any]:
+    """Move each prompt to the right by its offset, with padding before it and after."""
+    if not offsets:
+        return ids, mask
+    starts, mask = checked_offsets(offsets, len(ids)), torch.ones_like(ids) if mask is None else mask
+    columns, shape = starts[:, None] + torch.arange(ids.shape[1]), (len(ids), ids.shape[1] + max(offsets))
+    ids = ids.new_full(shape, tokenizer.pad_token_id or 0).scatter(1, columns, ids)
+    return ids, mask.new_zeros(shape).scatter(1, columns, mask)
+
+
 def get_generate_outputs_from_token_ids(
     model: Any,
     token_ids: Any,
@@ -40,13 +50,15 @@ def get_generate_outputs_from_token_ids(
     attention_mask: Tensor | None = None,
     is_hf: bool = False,
     draft_model: Any = None,
+    input_start_offsets: Sequence[int] | None = None,
     **generate_kwargs: Any,
 ) -> tuple[Any, list[str]]:
     """Return what `generate` returns, and its decoded text."""
-    generator = model if is_hf else HuggingFaceGenerationAdapter(model)
+    generator = model if is_hf else HuggingFaceGenerationAdapter(model, input_start_offsets)
+    ids, mask = _shifted(torch.as_tensor(token_ids), attention_mask, input_start_offsets, tokenizer)
     if draft_model is not None:
         generate_kwargs["assistant_model"] = draft_model
-    outputs = generator.generate(torch.as_tensor(token_ids), attention_mask=attention_mask, **generate_kwargs)
+    outputs = generator.generate(ids, attention_mask=mask, **generate_kwargs)
     ids = outputs if isinstance(outputs, Tensor) else outputs.sequences
     return outputs, tokenizer.batch_decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
@@ -89,19 +101,21 @@ def check_accuracy(
     do_sample: bool = False,
     draft_model: Any = None,
     prompt: str | Sequence[str] | None = None,
+    input_start_offsets: Sequence[int] | None = None,
 ) -> None:
     """Assert that the tokens, the prompt's included, are the expected ones."""
     if _is_skipped():
         return
     prompts, longest = _prompts(neuron_model, prompt), neuron_model.neuron_config.max_length
-    ids, mask = _encoded(prompts, tokenizer, "left")
+    ids, mask = _shifted(*_encoded(prompts, tokenizer, "left"), input_start_offsets, tokenizer)
     count = min(num_tokens_to_check or longest, longest - ids.shape[1])
     keywords = {"generation_config": generation_config, "do_sample": do_sample, "max_new_tokens": count}
     keywords |= {"attention_mask": mask, "pad_token_id": tokenizer.pad_token_id}
     if expected_token_ids is None:
         with torch.random.fork_rng(devices=[]):
             expected_token_ids = _reference(neuron_model).generate(ids, **keywords)
-    actual = HuggingFaceGenerationAdapter(neuron_model).generate(ids, assistant_model=draft_model, **keywords)
+    adapter = HuggingFaceGenerationAdapter(neuron_model, input_start_offsets)
+    actual = adapter.generate(ids, assistant_model=draft_model, **keywords)
     expected = torch.as_tensor(expected_token_ids)[:, : ids.shape[1] + count]
     texts = tokenizer.batch_decode(actual), tokenizer.batch_decode(expected)
     if not torch.equal(actual[:, : expected.shape[1]], expected):
@@ -120,6 +134,7 @@ def check_accuracy_logits(
     num_tokens_to_check: int | None = None,
     execution_mode: str = "config",
     draft_model: Any = None,
+    input_start_offsets: Sequence[int] | None = None,
 ) -> Any:
     """Assert that the logits of greedy generation are within the tolerances. Returns each token's errors."""
     config = neuron_model.neuron_config
@@ -128,6 +143,7 @@ def check_accuracy_logits(
     if _is_skipped():
         return []
     ids, mask = _encoded(_prompts(neuron_model, prompt), tokenizer, "left")
+    ids, mask = _shifted(ids, mask, input_start_offsets, tokenizer)
     room = config.max_length - ids.shape[1]
     count = min(num_tokens_to_check or room, room, room if expected_logits is None else len(expected_logits))
 
@@ -151,7 +167,7 @@ def check_accuracy_logits(
     expected = (
         logits_of(_reference(neuron_model), ids) if expected_logits is None else expected_logits[:count]
     )
-    adapter = HuggingFaceGenerationAdapter(neuron_model)
+    adapter = HuggingFaceGenerationAdapter(neuron_model, input_start_offsets)
     passed, results, report = logit_validation(
         ids,
         lambda known: logits_of(adapter, known, assistant_model=draft_model),

@@ -10,22 +10,21 @@ from torch import Tensor, nn
 
 from localneuron import differences
 from localneuron.errors import warn
-from localneuron.libraries import extras, options
+from localneuron.libraries import extras
 from localneuron.libraries.nxdi import decoding
 from localneuron.libraries.nxdi import generation_config as generation
+from localneuron.libraries.nxdi.causal_lm import DRAFTS_NEED_TOKENS
 from localneuron.libraries.nxdi.sampling import prepare_sampling_params
 
 _TOKEN_IDS = "bos_token_id", "eos_token_id", "pad_token_id"
 _FOR_THE_MODEL = "sampling_params", "adapter_ids", "seq_ids", "block_table", "computed_context_lens"
 _DEFAULT_NEW_TOKENS = 20
 
-_OFFSETS = differences.NotBuilt(
-    "`input_start_offsets` of `HuggingFaceGenerationAdapter`",
-    "The adapter does not shift a prompt within its row.",
-)
-_DRAFTS = differences.NotBuilt(
-    "Speculation from `inputs_embeds` in `HuggingFaceGenerationAdapter`",
-    "A draft model and prompt lookup both need the prompt's tokens.",
+_OFFSETS = differences.DeviceFault(
+    "With `input_start_offsets`, a prompt attends to the padding before it in its chunk, or without "
+    "`attention_chunk_size` to all of it. We hide that padding.",
+    "real library",
+    fix="Make each offset a multiple of attention_chunk_size.",
 )
 differences.Harmless("`generate` runs in one process, and so needs no `synced_gpus`.")
 
@@ -39,10 +38,18 @@ def checked_prompts(ids: Any) -> Tensor:
     return ids
 
 
+def checked_offsets(offsets: Any, count: int) -> Tensor:
+    """Return each of `count` prompts' offset, from one for all or one for each."""
+    is_listed = isinstance(offsets, list | tuple) and all(type(x) is int and x >= 0 for x in offsets)
+    if not is_listed or len(offsets) not in (1, count):
+        raise ValueError(f"input_start_offsets is {offsets!r:.80}, and must list 1 or {count} whole numbers")
+    return torch.tensor(offsets).expand(count)
+
+
 class HuggingFaceGenerationAdapter(nn.Module):
     def __init__(self, model: Any, input_start_offsets: Any = None) -> None:
         super().__init__()
-        options.refuse_set(_OFFSETS, "The adapter", input_start_offsets=any(input_start_offsets or ()))
+        self.input_start_offsets = input_start_offsets
         self.neuron_model, self.config, self.neuron_config = model, model.config, model.neuron_config
         named = {name: getattr(model.config, name, None) for name in _TOKEN_IDS}
         valid = {name: value for name, value in named.items() if not isinstance(value, int) or value >= 0}
@@ -75,6 +82,18 @@ class HuggingFaceGenerationAdapter(nn.Module):
             raise ValueError(f"The following `model_kwargs` are not used by the model: {unused}")
         generation.check_mode(config)
         return config
+
+    def _with_skipped_chunks(self, mask: Tensor) -> Tensor:
+        """Unmask the whole chunks before each shifted prompt, so that it keeps its place in the KV cache."""
+        offsets = checked_offsets(self.input_start_offsets, len(mask))
+        chunk = getattr(self.config, "attention_chunk_size", None)
+        skipped = offsets - offsets % chunk if chunk else torch.zeros_like(offsets)
+        if (offsets > skipped).any() and (chunk or self.neuron_config.padding_side == "right"):
+            _OFFSETS.report(
+                "On the device, a shifted prompt attends to its padding",
+                cause=f"input_start_offsets is {self.input_start_offsets}, and attention_chunk_size {chunk}",
+            )
+        return mask.bool() | (torch.arange(mask.shape[1]) < skipped[:, None])
 
     def _token_outputs(
         self, config: Any, ids: Tensor, mask: Tensor, keywords: dict[str, Any], assistant: Any
@@ -120,8 +139,9 @@ class HuggingFaceGenerationAdapter(nn.Module):
         config = self._resolve_config(generation_config, keywords)
         given, ends = input_ids if inputs is None else inputs, generation.end_tokens(config)
         if inputs_embeds is not None:
-            is_speculating = assistant_model is not None or config.prompt_lookup_num_tokens
-            options.refuse_set(_DRAFTS, "generate with inputs_embeds", speculation=bool(is_speculating))
+            if assistant_model is not None or config.prompt_lookup_num_tokens:
+                cause = "a draft model and prompt lookup both need the prompt's tokens"
+                raise DRAFTS_NEED_TOKENS.error("Speculation takes no inputs_embeds", cause=cause)
             if given is None:
                 given = torch.zeros(len(inputs_embeds), 0, dtype=torch.long)
             if attention_mask is None:
@@ -130,6 +150,8 @@ class HuggingFaceGenerationAdapter(nn.Module):
         if attention_mask is None:
             is_padded = config.pad_token_id is not None and config.pad_token_id not in ends
             attention_mask = ids != config.pad_token_id if is_padded else torch.ones_like(ids)
+        if self.input_start_offsets:
+            attention_mask = self._with_skipped_chunks(attention_mask)
         ids, prompts, mask = (
             x.repeat_interleave(config.num_return_sequences or 1, 0)
             for x in (ids, ids if inputs_embeds is None else inputs_embeds, attention_mask)
@@ -147,6 +169,10 @@ class HuggingFaceGenerationAdapter(nn.Module):
         if step.tokens is not None and len(processors) > bool(shortest):
             warn("Logits processors have no effect", cause="with on-device sampling, the host sees no logits")
         processors += generation.warpers(config) if config.do_sample and step.tokens is None else ()
+        if config.watermarking_config is not None:
+            processors.append(
+                config.watermarking_config.construct_processor(self.neuron_model.vocab_size, "cpu")
+            )
         processors += [extras.transformers().LogitNormalization()] * bool(config.renormalize_logits)
         padding = (
             config.pad_token_id if config.pad_token_id is not None else int(ends[0]) if len(ends) else None

@@ -33,7 +33,6 @@ from localneuron.libraries.sharded.builder import (
 )
 from localneuron.libraries.sharded.model import ShardedModel
 from localneuron.settings import serving
-from localneuron.simulations import current_simulation
 from localneuron.targets.chips import FIXED_CODE_BYTES, GiB
 
 COMPILED_MODEL_FILE_NAME, WEIGHTS = "model.pt", "weights"
@@ -117,13 +116,7 @@ class NeuronApplicationBase(nn.Module):
         )
         if self.neuron_config.nodes():
             builder.local_degree = self.neuron_config.local_ranks_size
-        # The real library asks for this, and the releases with error codes refuse the type without it.
-        has_codes = current_simulation().release.has_error_codes
-        fp8 = (
-            f"--internal-hlo2tensorizer-options={FP8_FLAG}"
-            if has_codes and self.neuron_config.needs_e4m3
-            else ""
-        )
+        fp8 = f"--internal-hlo2tensorizer-options={FP8_FLAG}" * self.neuron_config.needs_e4m3
         for model in self.models:
             words = f"{model.compiler_args or ''} {fp8} {f'--target={target}' if target else ''}"
             builder.add(model.tag, model.get_model_instance(), model.input_generator(), words)

@@ -11,9 +11,8 @@ from localneuron.libraries.decoder.attention import Attention
 from localneuron.libraries.decoder.heads import heads_per_core
 from localneuron.libraries.decoder.kv_cache import Step
 from localneuron.libraries.decoder.model import Stack
-from localneuron.libraries.nxdi import lora
+from localneuron.libraries.nxdi import lora, quantized_layers
 from localneuron.libraries.nxdi.inference_config import InferenceConfig
-from localneuron.libraries.nxdi.neuron_config import QUANTIZED_DTYPES
 from localneuron.libraries.nxdi.sampling import Sampler
 
 
@@ -53,9 +52,8 @@ class NeuronBaseModel(Stack):
         self.setup_attr_for_model(config)
         self.init_model(config)
         settings = self.neuron_config
-        if settings.quantized:
-            dtype, kind = QUANTIZED_DTYPES[settings.quantization_dtype], settings.quantization_type
-            projection.quantize(self, dtype, kind == "per_channel_symmetric", settings.modules_to_not_convert)
+        if settings.has_quantized_weights:
+            quantized_layers.quantize(self, settings, self.unquantized_modules())
         if settings.lora_config:
             lora.add_adapters(self, settings.lora_config)
         if optimize_inference:
@@ -66,6 +64,9 @@ class NeuronBaseModel(Stack):
 
     def init_model(self, config: InferenceConfig) -> None:
         raise NotImplementedError("A model must define init_model")
+
+    def unquantized_modules(self) -> list[str]:
+        return list(self.neuron_config.modules_to_not_convert or ())
 
     def init_inference_optimization(self, config: InferenceConfig) -> None:
         if self.neuron_config.on_device_sampling_config is not None:

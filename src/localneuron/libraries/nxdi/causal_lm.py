@@ -14,19 +14,35 @@ from localneuron.libraries import extras, options
 from localneuron.libraries.decoder.heads import share
 from localneuron.libraries.nxdi import chunked_prefill, lora, sampling, wrapper
 from localneuron.libraries.nxdi.application import NeuronApplicationBase
+from localneuron.libraries.nxdi.features import UnsupportedError
 from localneuron.libraries.nxdi.fused_speculation import NeuronEagleModel, NeuronFusedSpecModel
 from localneuron.libraries.nxdi.medusa import NeuronMedusaModel
-from localneuron.libraries.nxdi.neuron_config import invalid, log
+from localneuron.libraries.nxdi.neuron_config import RULES, invalid, log
 from localneuron.libraries.nxdi.wrapper import ModelWrapper, Requests, generate_buckets, invalid_inputs
 
 _SMALLEST_BUCKET, _SMALLEST_AFTER_PREFIX = 128, 512
-# The arguments of `forward` that follow from the positions and the block table, or choose no value.
-_IMPLIED = "past_key_values return_dict slot_mapping use_cache".split()
+# The arguments of `forward` that follow from the positions and the block table, or that choose no value.
+_IMPLIED = """
+    labels output_attentions output_hidden_states past_key_values return_dict slot_mapping use_cache
+""".split()
 
 _UNBUILT = differences.NotBuilt(
-    "`labels`, `output_attentions` and the other arguments of NxD Inference's `forward` that need more than "
-    "the tokens, and `inputs_embeds` with fused speculation",
-    "The compiled graphs return only logits or tokens, and a draft model has embeddings of its own.",
+    "`prev_hidden`, `llava_args`, `input_capture_hook` and later releases' arguments of NxD Inference's "
+    "`forward`",
+    "They feed or watch the real library's own graph inputs. Call `forward` with tokens or embeddings, and "
+    "watch it with PyTorch's forward hooks.",
+)
+DRAFTS_NEED_TOKENS = differences.Refusal(
+    "NxD Inference cannot speculate from `inputs_embeds`, since its graphs take only `input_ids`. The "
+    "wording is ours.",
+    "real library",
+    raises=UnsupportedError,
+    fix="Pass input_ids.",
+)
+differences.Matched(
+    "NxD Inference's `forward` takes `labels`, `output_attentions` and `output_hidden_states`, and returns "
+    "no loss, attentions or layers' states.",
+    "real library",
 )
 _EMBEDDINGS_IGNORED = differences.DeviceFault(
     "NxD Inference's `forward` accepts `inputs_embeds`, and passes only `input_ids` to its graphs. We "
@@ -42,6 +58,24 @@ _ROWS_IGNORED = differences.DeviceFault(
     fix="Set is_continuous_batching=True.",
 )
 differences.Harmless("`slot_mapping` of `forward` follows from the positions and `block_table`.")
+
+
+def _check_divisible(settings: Any) -> None:
+    """Refuse a prefill bucket that sequence or context parallelism cannot split."""
+    for size in settings.buckets:
+        if settings.sequence_parallel_enabled and size % settings.tp_degree:
+            RULES.refuse(
+                f"When sequence parallel is enabled, context length ({size}) must be divisible by TP group "
+                f"size ({settings.tp_degree})",
+                cause="each core takes an equal part of a prefill bucket",
+                fix="Change max_context_length or context_encoding_buckets.",
+            )
+        if size % settings.cp_degree:
+            raise RULES.error(
+                f"{size} is not divisible by {settings.cp_degree}",
+                cause="each of cp_degree groups of cores takes an equal part of a prefill bucket",
+                fix="Change max_context_length or context_encoding_buckets.",
+            )
 
 
 class NeuronBaseForCausalLM(NeuronApplicationBase):
@@ -114,6 +148,8 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
         if settings.enable_bucketing:
             settings.buckets = sorted(set(chosen or generate_buckets(smallest, longest)))
             settings.prefix_buckets = settings.prefix_buckets or generate_buckets(smallest, longest)
+        if is_prefill:
+            _check_divisible(settings)
         settings.batch_size = batch
         settings.n_active_tokens = tokens or longest
         settings.is_prefill_stage = is_prefill
@@ -149,6 +185,7 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
     ) -> Any:
         """Run prefill if the lowest position is 0, and else decode. `seq_ids` are rows of the KV cache."""
         given = {name: others.pop(name, None) for name in self.extra_keywords}
+        others["llava_args"] = others.get("llava_args") or None
         options.refuse_set(
             _UNBUILT, "forward", **{name: x for name, x in others.items() if name not in _IMPLIED}
         )
@@ -250,7 +287,7 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
             raise invalid_inputs(f"inputs_embeds must be a tensor of floats, [batch, tokens, {width}]")
         if self.neuron_config.enable_fused_speculation:
             cause = "the draft model has embeddings of its own"
-            raise _UNBUILT.error("inputs_embeds with fused speculation is not built", cause=cause)
+            raise DRAFTS_NEED_TOKENS.error("Fused speculation takes no inputs_embeds", cause=cause)
         if self.is_loaded_to_neuron and not self.neuron_config.on_cpu and not self.models[0].takes_embeddings:
             _EMBEDDINGS_IGNORED.report(
                 "On the device, inputs_embeds does not reach the model",

@@ -1,9 +1,11 @@
-"""The fields of `NeuronConfig` that we do not emulate, with their defaults."""
+"""The fields of `NeuronConfig` that we do not emulate, or that the real library cannot combine."""
 
 from typing import Any
 
 from localneuron import differences
-from localneuron.libraries import dry_run, options
+from localneuron.errors import DeviceError
+from localneuron.libraries import options
+from localneuron.simulations import current_simulation
 
 # They tune the device's kernels and schedule, and change no result.
 TUNING: dict[str, Any] = {
@@ -14,7 +16,7 @@ TUNING: dict[str, Any] = {
         disable_kv_cache_tiling enable_spill_reload_dge flash_decoding_enabled fused_qkv
         fused_rmsnorm_skip_gamma k_cache_transposed layer_boundary_markers mlp_kernel_enabled
         mlp_kernel_fuse_residual_add qkv_kernel_enabled qkv_kernel_fuse_residual_add qkv_kernel_nbsd_layout
-        sequence_parallel_enabled vocab_parallel
+        rmsnorm_quantize_kernel_enabled sequence_parallel_enabled vocab_parallel
         """.split(),
         False,
     ),
@@ -24,65 +26,76 @@ TUNING: dict[str, Any] = {
     "weight_gather_seq_len_threshold": 32768,
     "weights_to_skip_layout_optimization": None,
 }
-# They round activations to 8 bits. The graphs keep their shapes, so a run without values can go on.
-ACTIVATION_QUANTIZATION: dict[str, Any] = {
-    "quantized_mlp_kernel_enabled": False,
-    "rmsnorm_quantize_kernel_enabled": False,
-    "activation_quantization_type": None,
-}
-UNBUILT: dict[str, tuple[Any, str]] = {
-    "token_tree_config": (None, "Speculation with a tree of tokens"),
-    "qk_layernorm": (False, "Layer normalisation of queries and keys"),
-    "attn_cls": ("NeuronLlamaAttention", "Another attention class"),
-    "cp_degree": (1, "Context parallelism for inference"),
-    "pp_degree": (1, "Pipeline parallelism for inference"),
-    "ep_degree": (1, "Expert parallelism for inference"),
-}
-DEFAULTS = TUNING | ACTIVATION_QUANTIZATION | {name: default for name, (default, _) in UNBUILT.items()}
 
 TUNED = differences.IgnoredOption(
-    "NxD Inference's `*_kernel_*` switches, `fused_qkv`, `sequence_parallel_enabled`, "
+    "NxD Inference's `*_kernel_*` switches but the quantised MLP's, "
+    "`fused_qkv`, `sequence_parallel_enabled`, "
     "`flash_decoding_enabled`, `vocab_parallel`, `async_mode`, `k_cache_transposed`, its options for tiling "
     "and layouts, `scratchpad_page_size`, `blockwise_matmul_config`, and `lora_memory_transpose` and "
     "`lora_shard_linear_layer`",
     "They tune the device's kernels and layouts. Results and predictions are those of the plain graph.",
 )
-NOT_BUILT = differences.NotBuilt(
-    "NxD Inference: EAGLE's token trees, `qk_layernorm`, `attn_cls`, LoRA with fused speculation, chunked "
-    "prefill with speculation, Medusa with a draft model or a paged KV cache, a router's or an expert's "
-    "options, and context, pipeline or expert parallelism",
-    "Each needs graphs that the shared decoder does not build. It has only tensor parallelism.",
+_TREE = differences.IgnoredOption(
+    "EAGLE's `token_tree_config`",
+    "The draft is a flat one of `speculation_length` tokens. The output is the same, and the speed is not.",
 )
-_ACTIVATIONS = differences.NotBuilt(
-    "Quantised activations: `quantized_mlp_kernel_enabled`, `rmsnorm_quantize_kernel_enabled` and "
-    "`activation_quantization_type`",
-    "The kernels round the MLP's activations to 8 bits, which is not emulated. They run under `check "
-    "--dry`, which computes no values.",
+_PREFIX = differences.IgnoredOption(
+    "`cp_degree`, for a prompt that follows a cached prefix", "It is predicted with tensor parallelism alone."
+)
+
+
+class UnsupportedError(DeviceError, NotImplementedError):
+    """The real library has no such feature."""
+
+
+_PIPELINE = differences.Refusal(
+    "NxD Inference has no pipeline parallelism: `pp_degree` splits no layer. The wording is ours.",
+    "manual",
+    raises=UnsupportedError,
+    fix="Set pp_degree=1, and raise tp_degree.",
+)
+_COMBINATIONS = differences.Refusal(
+    "NxD Inference's graphs for fused speculation take no LoRA adapters, chunked prefill has no graph for "
+    "speculation, and Medusa takes neither a draft model nor a paged KV cache. The wording is ours.",
+    "real library",
+    raises=UnsupportedError,
+    fix="Leave one of the two out.",
+)
+_EXPERTS = differences.Refusal(
+    "Up to 2.25, NxD's experts cannot decode with an `ep_degree` above 1.",
+    "real library",
+    raises=UnsupportedError,
+    fix="Set ep_degree=1. Every core then holds a shard of each expert.",
+)
+_EXPERTS_UNBUILT = differences.NotBuilt(
+    "NxD Inference's `ep_degree`, for a model without experts or from 2.26",
+    "It multiplies the cores, and a model here spans `tp_degree` of them. Raise `tp_degree` instead, which "
+    "gives the same values.",
 )
 
 
 def check_features(config: Any) -> None:
-    """Refuse what would change values, and note what would change only the speed."""
+    """Refuse what the real library or localneuron cannot run, and note what would change only the speed."""
     values = vars(config)
-    for name in options.changed(values, {name: default for name, (default, _) in UNBUILT.items()}):
-        raise NOT_BUILT.error(f"{UNBUILT[name][1]} is not built", cause=f"NeuronConfig sets {name}")
-    if config.lora_config and config.enable_fused_speculation:
-        raise NOT_BUILT.error("LoRA with fused speculation is not built", cause="NeuronConfig sets both")
-    if config.is_chunked_prefill and config.speculation_length:
-        cause = "NeuronConfig sets chunked_prefill_config and speculation_length"
-        raise NOT_BUILT.error("Chunked prefill with speculation is not built", cause=cause)
-    for name in ("speculation_length", "is_block_kv_layout"):
-        if config.is_medusa and values[name]:
-            raise NOT_BUILT.error(f"Medusa with {name} is not built", cause="NeuronConfig sets both")
-    quantizing = options.changed(values, ACTIVATION_QUANTIZATION)
-    if quantizing and not dry_run.is_active():
-        raise _ACTIVATIONS.error(
-            f"{quantizing[0]} is not built",
-            cause="it rounds the MLP's activations to 8 bits, which changes the logits",
-            fix="Leave it out to get values with quantised weights alone, or predict with "
-            "localneuron check --dry.",
-        )
+    if config.pp_degree != 1:
+        _PIPELINE.refuse("Pipeline parallelism is not supported", cause=f"pp_degree is {config.pp_degree}")
+    if config.ep_degree != 1:
+        cause = f"ep_degree is {config.ep_degree}"
+        if "glu_mlp" not in values or current_simulation().release.decodes_with_expert_parallelism:
+            raise _EXPERTS_UNBUILT.error("Expert parallelism for inference is not built", cause=cause)
+        _EXPERTS.refuse("Expert parallelism is not supported in token generation.", cause=cause)
+    for first, second in (
+        ("lora_config", "enable_fused_speculation"),
+        ("chunked_prefill_config", "speculation_length"),
+        ("is_medusa", "speculation_length"),
+        ("is_medusa", "is_block_kv_layout"),
+    ):
+        if values[first] and values[second]:
+            raise _COMBINATIONS.error(f"{first} is not supported with {second}", cause="both are set")
+    options.note_set(_TREE, token_tree_config=config.token_tree_config)
+    has_prefix = config.is_prefix_caching or config.is_chunked_prefill
+    options.note_set(_PREFIX, cp_degree=config.cp_degree > 1 and has_prefix)
     of_lora = {"lora_memory_transpose": True, "lora_shard_linear_layer": False}
     adapted = options.changed(vars(config.lora_config), of_lora) if config.lora_config else []
-    for name in (*options.changed(values, TUNING), *quantizing, *adapted):
+    for name in (*options.changed(values, TUNING), *adapted):
         TUNED.note(name)

@@ -80,7 +80,8 @@ class NeuronEagleModel(NeuronFusedSpecModel):
         draft, settings, width = self.draft_model, self.neuron_config, config.hidden_size
         if draft.config.hidden_size != width:
             raise invalid(f"the EAGLE draft's hidden size is {draft.config.hidden_size}, and not {width}")
-        has_bias, dtype = getattr(draft.config, "bias", False), draft.neuron_config.torch_dtype
+        has_bias = getattr(draft.config, "fc_bias", getattr(draft.config, "bias", False))
+        dtype = draft.neuron_config.torch_dtype
         draft.fc, draft.norm = ColumnParallelLinear(2 * width, width, has_bias, dtype=dtype, pad=True), None
         if not (settings.enable_eagle_draft_input_norm or draft.neuron_config.enable_eagle_draft_input_norm):
             for layer in draft.layers:

@@ -9,6 +9,7 @@ from torch import Tensor
 from localneuron import differences
 from localneuron.errors import DeviceValueError
 from localneuron.libraries import extras
+from localneuron.libraries.nxdi.features import UnsupportedError
 
 Processor = Callable[[Tensor, Tensor], Tensor]
 
@@ -19,18 +20,28 @@ _FOLLOWED = """
     no_repeat_ngram_size num_beams num_return_sequences output_logits output_scores pad_token_id
     prompt_lookup_num_tokens remove_invalid_values renormalize_logits repetition_penalty
     return_dict_in_generate sequence_bias stop_strings suppress_tokens temperature top_k top_p typical_p
+    exponential_decay_length_penalty top_h watermarking_config
 """.split()
 # They concern beams, encoders, or how transformers itself would run the model.
 _INERT = """
     _from_model_config assistant_confidence_threshold assistant_lookbehind cache_config cache_implementation
     compile_config decoder_start_token_id disable_compile diversity_penalty early_stopping is_assistant
     length_penalty low_memory max_cache_len num_assistant_tokens num_assistant_tokens_schedule num_beam_groups
-    prefill_chunk_size target_lookbehind transformers_version use_cache
+    prefill_chunk_size target_lookbehind transformers_version use_cache output_attentions output_hidden_states
 """.split()
+_OTHER_LOOPS = "constraints dola_layers force_words_ids guidance_scale penalty_alpha".split()
+
 _UNBUILT = differences.NotBuilt(
-    "`guidance_scale`, `penalty_alpha`, `watermarking_config` and any other field of a `GenerationConfig` "
-    "that would change the tokens and that `generate` does not follow",
-    "`generate` has a decoding loop of its own, and ignoring the field would give other tokens.",
+    "`token_healing`, and any field of a later transformers' `GenerationConfig` that would change the tokens",
+    "`generate` has a decoding loop of its own. Give it the field's effect as a `logits_processor`, or "
+    "change the prompt first.",
+)
+_UNSUPPORTED = differences.Refusal(
+    "NxD Inference's `generate` has no contrastive search, DoLa, constrained search or classifier-free "
+    "guidance, which need the layers' states or a second KV cache. The wording is ours.",
+    "inferred",
+    raises=UnsupportedError,
+    fix="Leave it out.",
 )
 DEFAULT_TOP_K = 50
 
@@ -44,6 +55,10 @@ def check_mode(config: Any) -> None:
         )
     for name, default in extras.transformers().GenerationConfig().to_dict().items():
         value, neutral = getattr(config, name, None), 1 if name == "guidance_scale" else default
+        if name == "penalty_alpha" and (config.do_sample or config.top_k == 1):  # It is then unused.
+            continue
+        if name in _OTHER_LOOPS and value and value != neutral:
+            raise _UNSUPPORTED.error(f"Generating with {name} is not supported", cause="it is set")
         if name not in _FOLLOWED and name not in _INERT and value and value != neutral:
             raise _UNBUILT.error(f"Generating with {name} is not built", cause="it is set")
 
@@ -79,6 +94,8 @@ def constraints(config: Any, prompts: Tensor, max_length: int, allowed: Any) -> 
         yield hf.ForcedEOSTokenLogitsProcessor(max_length, config.forced_eos_token_id)
     if config.remove_invalid_values:
         yield hf.InfNanRemoveLogitsProcessor()
+    if config.exponential_decay_length_penalty is not None:
+        yield hf.ExponentialDecayLengthPenalty(config.exponential_decay_length_penalty, ends, prompt_length)
     if config.suppress_tokens:
         yield hf.SuppressTokensLogitsProcessor(config.suppress_tokens)
     if config.begin_suppress_tokens:
@@ -93,6 +110,8 @@ def warpers(config: Any) -> Iterator[Processor]:
     hf = extras.transformers()
     if config.temperature not in (None, 1):
         yield hf.TemperatureLogitsWarper(float(config.temperature))
+    if getattr(config, "top_h", None) is not None:
+        yield hf.TopHLogitsWarper(config.top_h)
     if config.top_k and config.top_k > 0:
         yield hf.TopKLogitsWarper(config.top_k)
     for value, kind in (

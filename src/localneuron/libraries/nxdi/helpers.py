@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from localneuron.libraries.decoder.rotary import RotaryEmbedding
 from localneuron.libraries.nxd import parallel_state
+from localneuron.libraries.nxd.experts import SharedExperts
 from localneuron.libraries.nxd.moe import ExpertMLPs, MoE, RouterTopK
 
 
@@ -124,3 +125,31 @@ def initialize_moe_module(
         dtype=settings.torch_dtype,
     )
     return MoE(RouterTopK(*sizes, dtype=settings.torch_dtype), experts, sequence_dimension=1).eval()
+
+
+def initialize_moe_module_v2(config: Any) -> MoE:
+    """Build a mixture with the options of its `MoENeuronConfig`, and any shared experts."""
+    settings, width = config.neuron_config, config.hidden_size
+    sizes, router = (config.num_local_experts, config.num_experts_per_tok, width), settings.router_config
+    experts = ExpertMLPs(
+        *sizes,
+        config.intermediate_size,
+        config.hidden_act,
+        settings.glu_mlp,
+        None,
+        normalize_top_k_affinities=settings.normalize_top_k_affinities,
+        early_expert_affinity_modulation=settings.early_expert_affinity_modulation,
+        dtype=settings.torch_dtype,
+    )
+    shared = None
+    if config.n_shared_experts:
+        shared = SharedExperts(
+            width,
+            config.intermediate_size,
+            config.n_shared_experts,
+            config.hidden_act,
+            settings.torch_dtype,
+            fused_gate_up_projection=settings.fused_shared_experts,
+        )
+    routing = RouterTopK(*sizes, dtype=router.dtype, act_fn=router.act_fn)
+    return MoE(routing, experts, shared, sequence_dimension=1).eval()

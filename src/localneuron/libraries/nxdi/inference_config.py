@@ -101,6 +101,8 @@ class InferenceConfig:
                 cause=f"{type(self).__name__} requires them",
                 fix="Pass them as keywords, or pass load_config=load_pretrained_config(path).",
             )
+        if (chunk := getattr(self, "attention_chunk_size", None)) is not None:
+            self.neuron_config.check_chunked_attention(chunk)
 
     @classmethod
     def get_neuron_config_cls(cls) -> type[NeuronConfig]:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,7 +27,8 @@ _DEFAULT_TARGETS = ["q_proj", "k_proj", "v_proj"]
 
 _OTHER_KINDS = differences.NotBuilt(
     "Serving a LoRA adapter that has DoRA, biases, embeddings, `modules_to_save`, or a rank for each layer",
-    "An adapter is served as two matrices of one rank for each projection.",
+    "An adapter is served as two matrices of one rank for each projection. Merge another kind into the "
+    "checkpoint, with PEFT's `merge_and_unload`.",
 )
 
 
@@ -81,7 +83,8 @@ def complete(config: LoraServingConfig) -> None:
 
 def add_adapters(model: nn.Module, config: LoraServingConfig) -> None:
     complete(config)
-    for layer in projection.served(model, lambda name: projection.matches_any(name, config.target_modules)):
+    is_target = partial(projection.matches_any, parts=config.target_modules)
+    for _, layer in projection.served(model, is_target):
         layer.add_adapters(config.max_loras, config.max_lora_rank or 0)
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from localneuron.frontends.torch.private import aten
 from localneuron.libraries.decoder import projection
 from localneuron.libraries.decoder.kv_cache import Step
 from localneuron.libraries.decoder.model import select_token
@@ -84,7 +85,7 @@ class NeuronMedusaModel(nn.Module):
         model, caches = self.target_model, self.target_model.caches
         step, is_prefill, last = model.step_of(attention_mask, position_ids, seq_ids, None)
         if tree:
-            (sources, targets, ancestors), rows, aten = tree, seq_ids[:, None], torch.ops.aten
+            (sources, targets, ancestors), rows = tree, seq_ids[:, None]
             caches = [
                 aten.index_put(cache, [rows, None, targets], aten.index(cache, [rows, None, sources]))
                 for cache in caches

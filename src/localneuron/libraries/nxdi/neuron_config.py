@@ -27,18 +27,19 @@ _CHOICES = {
     "quantization_dtype": tuple(QUANTIZED_DTYPES),
     "quantization_type": ("per_tensor_symmetric", "per_channel_symmetric"),
     "logical_nc_config": (1, 2),
+    "activation_quantization_type": (None, "dynamic"),
 }
 
 _SWITCHES = """
     allow_input_truncation enable_bucketing enable_fused_speculation is_block_kv_layout is_continuous_batching
     is_prefix_caching kv_cache_quant on_cpu output_logits quantized save_sharded_checkpoint skip_sharding
     enable_eagle_draft_input_norm enable_eagle_speculation is_eagle_draft apply_seq_ids_mask
-    bucket_n_active_tokens skip_warmup is_medusa
+    bucket_n_active_tokens skip_warmup is_medusa qk_layernorm quantized_mlp_kernel_enabled
 """.split()
 _DEFAULTS: dict[str, Any] = {
-    **features.DEFAULTS,
+    **features.TUNING,
     **dict.fromkeys(_SWITCHES, False),
-    **dict.fromkeys(["batch_size", "tp_degree"], 1),
+    **dict.fromkeys("batch_size cp_degree ep_degree pp_degree tp_degree".split(), 1),
     **dict.fromkeys("medusa_speculation_length num_medusa_heads speculation_length start_rank_id".split(), 0),
     **{name: choices[0] for name, choices in _CHOICES.items() if name != "logical_nc_config"},
     **dict.fromkeys(
@@ -47,16 +48,15 @@ _DEFAULTS: dict[str, Any] = {
         chunked_prefill_config
         lora_config medusa_tree modules_to_not_convert on_device_sampling_config prefix_buckets
         quantized_checkpoints_path rpl_reduce_dtype target token_generation_buckets
-        quantize_clamp_bound
+        quantize_clamp_bound token_tree_config
         """.split()
     ),
+    "attn_kernel_enabled": None,  # The library then chooses.
+    "attn_cls": "NeuronLlamaAttention",
     "seq_len": 128,
     "torch_dtype": torch.bfloat16,
     "trace_tokengen_model": True,
 }
-_UNBUILT_FOR_EXPERTS = """
-    disable_normalize_top_k_affinities early_expert_affinity_modulation fused_shared_experts router_config
-""".split()
 # Each of these is by default the value of another.
 _FOLLOWERS = {
     **dict.fromkeys("max_context_length max_length n_active_tokens n_positions".split(), "seq_len"),
@@ -87,7 +87,7 @@ class ConfigError(DeviceError, AssertionError, ValueError):
     """An invalid config. It is an `AssertionError` too, as the real library asserts most of its rules."""
 
 
-_RULES = differences.Refusal(
+RULES = differences.Refusal(
     "`NeuronConfig` refuses the combinations of kernels, types and layouts that the real one does.",
     "real library",
     raises=ConfigError,
@@ -151,6 +151,8 @@ class LoraServingConfig:
     target_modules: list[str] | None = None
     lora_memory_transpose: bool = True
     lora_shard_linear_layer: bool = False
+    max_loras_on_cpu: int = 2  # This and the next are unused, as in the real library.
+    lora_bias: str = "none"
 
     def __post_init__(self) -> None:
         paths = self.lora_ckpt_paths or {}
@@ -189,6 +191,8 @@ class NeuronConfig:
         self.logical_nc_config = (
             kwargs.pop("logical_nc_config", None) or legacy or current_simulation().instance.lnc_size
         )
+        if self.is_mlp_quantized():
+            self.quantization_type, self.quantization_dtype = "per_channel_symmetric", "f8e4m3"
         self._check_sizes()
         self.max_new_tokens = kwargs.pop("max_new_tokens", self.seq_len - self.max_context_length) or None
         self.kv_cache_batch_size = kwargs.pop("kv_cache_batch_size", None) or max(
@@ -207,7 +211,7 @@ class NeuronConfig:
             del kwargs["is_chunked_prefill"]
         if self.attention_dtype not in (None, self.torch_dtype) and self.cast_type != "as-declared":
             cause = "attention_dtype differs from torch_dtype, to which every weight is cast"
-            _RULES.refuse("Invalid NeuronConfig", cause=cause, fix='Set cast_type="as-declared".')
+            RULES.refuse("Invalid NeuronConfig", cause=cause, fix='Set cast_type="as-declared".')
         if kwargs:
             log.warning("NeuronConfig init: Unexpected keyword arguments: %s", kwargs)
         self.validate()
@@ -222,6 +226,14 @@ class NeuronConfig:
     def is_chunked_prefill(self) -> bool:
         return self.chunked_prefill_config is not None
 
+    def is_mlp_quantized(self) -> bool:
+        return bool(self.quantized_mlp_kernel_enabled or self.activation_quantization_type)
+
+    @property
+    def has_quantized_weights(self) -> bool:
+        """Without `quantized`, quantised activations take the model's own checkpoint, which must be fp8."""
+        return self.quantized or self.is_mlp_quantized()
+
     def prefill_buckets(self) -> Any:
         """Return `context_encoding_buckets`. For chunked prefill, each may come with a count of tiles."""
         buckets = self.context_encoding_buckets
@@ -234,7 +246,8 @@ class NeuronConfig:
             _check_whole(name, getattr(self, name), 1, LONGEST_SEQUENCE)
         for name in ("batch_size", "ctx_batch_size", "tkg_batch_size", "max_batch_size", "spec_batch_size"):
             _check_whole(name, getattr(self, name), 1, LARGEST_BATCH)
-        _check_whole("tp_degree", self.tp_degree, 1, 4096)
+        for name in ("tp_degree", "cp_degree", "ep_degree", "pp_degree"):
+            _check_whole(name, getattr(self, name), 1, 4096)
         _check_whole("speculation_length", self.speculation_length, 0, self.max_length)
 
     def validate(self) -> None:
@@ -254,6 +267,10 @@ class NeuronConfig:
             if not isinstance(value := getattr(self, name), kind | None):
                 raise invalid(f"{name} is {value!r:.80}", f"Pass an instance of {kind.__name__}.")
         _check_names("modules_to_not_convert", self.modules_to_not_convert)
+        if (bound := self.quantize_clamp_bound) is not None and not (
+            type(bound) in (int, float) and bound > 0
+        ):
+            raise invalid(f"quantize_clamp_bound is {bound!r:.80}, which is not a number above 0")
         if self.is_chunked_prefill:  # `max_context_length` is then for all of a call's sequences together.
             _check_whole("max_num_seqs", self.chunked_prefill_config.max_num_seqs, 1, LARGEST_BATCH)
         elif self.max_context_length > self.max_length:
@@ -281,13 +298,14 @@ class NeuronConfig:
                 raise invalid(fault)
         for is_broken, cause in self._rules():
             if is_broken:
-                _RULES.refuse("Invalid NeuronConfig", cause=cause)
+                RULES.refuse("Invalid NeuronConfig", cause=cause)
 
     def _rules(self) -> list[tuple[Any, str]]:
         is_speculating, is_sampling = self.speculation_length > 0, self.on_device_sampling_config is not None
         whole_block, chunked = self.attn_block_tkg_nki_kernel_enabled, self.chunked_prefill_config
         decoding_kernels = self.attn_tkg_nki_kernel_enabled, self.attn_tkg_builtin_kernel_enabled, whole_block
         return [
+            (self.tp_degree % self.cp_degree, "TP Degree must be evenly divisible by CP Degree"),
             (sum(map(bool, decoding_kernels)) > 1, "only one attn_*tkg_*_kernel_enabled may be set"),
             (
                 whole_block and not self.qkv_kernel_enabled,
@@ -314,7 +332,7 @@ class NeuronConfig:
                 "mlp_kernel_enabled takes no activation_quantization_type",
             ),
             (
-                self.quantized and self.qkv_kernel_enabled and not self.modules_to_not_convert,
+                self.has_quantized_weights and self.qkv_kernel_enabled and not self.modules_to_not_convert,
                 "a quantized model with qkv_kernel_enabled needs modules_to_not_convert",
             ),
             (
@@ -325,6 +343,16 @@ class NeuronConfig:
             (
                 self.quantized_mlp_kernel_enabled and not self.mlp_kernel_enabled,
                 "quantized_mlp_kernel_enabled needs mlp_kernel_enabled",
+            ),
+            (
+                self.is_mlp_quantized() and self.quantization_dtype != "f8e4m3",
+                "quantised activations need quantization_dtype=f8e4m3",
+            ),
+            (
+                self.sequence_parallel_enabled
+                and self.mlp_kernel_enabled
+                and self.mlp_kernel_fuse_residual_add,
+                "mlp_kernel_fuse_residual_add should be off when sequence parallelism is enabled",
             ),
             (self.is_medusa and self.async_mode, "is_medusa takes no async_mode"),
             (self.is_medusa and self.kv_cache_batch_size != 1, "is_medusa needs batch_size=1"),
@@ -344,6 +372,28 @@ class NeuronConfig:
             ),
             (chunked and any(decoding_kernels), "chunked_prefill_config takes no attn_*tkg_* kernel"),
         ]
+
+    def check_chunked_attention(self, chunk: Any) -> None:
+        """Refuse the settings that a model with an `attention_chunk_size` cannot have."""
+        _check_whole("attention_chunk_size", chunk, 1, 2**31)
+        names = """
+            attn_tkg_builtin_kernel_enabled attn_tkg_nki_kernel_enabled flash_decoding_enabled
+            is_chunked_prefill is_prefix_caching
+        """.split()
+        needed: dict[str, Any] = dict.fromkeys(names, False)
+        if current_simulation().release.chunked_attention_has_kernel:
+            needed["padding_side"] = "right"
+        else:
+            needed |= {"attn_kernel_enabled": False, "attn_block_tkg_nki_kernel_enabled": False}
+            needed |= {"cp_degree": 1, "speculation_length": 0}
+        for name, value in needed.items():
+            if getattr(self, name) != value:
+                RULES.refuse(
+                    f"The Neuron config {name}: {getattr(self, name)} is not yet supported with chunked "
+                    "attention.",
+                    cause="the model's config has an attention_chunk_size",
+                    fix=f"Set {name}={value!r}.",
+                )
 
     def nodes(self) -> Nodes | None:
         """Return this process's place among the nodes, unless it holds all of the ranks."""
@@ -372,7 +422,9 @@ class NeuronConfig:
 
     @property
     def needs_e4m3(self) -> bool:
-        return bool(self.kv_cache_quant or (self.quantized and self.quantization_dtype == "f8e4m3"))
+        return bool(
+            self.kv_cache_quant or (self.has_quantized_weights and self.quantization_dtype == "f8e4m3")
+        )
 
     def check_special_scalars(self) -> None:
         if self.needs_e4m3 and not serving.HANDLE_SPECIAL_SCALAR.get():
@@ -383,11 +435,27 @@ class NeuronConfig:
             )
 
 
+@dataclass
+class RouterConfig:
+    act_fn: str = "softmax"
+    dtype: Any = torch.float32
+
+    def __post_init__(self) -> None:
+        self.dtype = to_torch_dtype(self.dtype)
+
+
 class MoENeuronConfig(NeuronConfig):
+    """Only the experts of `moe_v2` read the options that follow `glu_mlp`, as in the real library."""
+
     def __init__(self, capacity_factor: float | None = None, glu_mlp: bool = True, **kwargs: Any) -> None:
         self.capacity_factor = None if capacity_factor is None else float(capacity_factor)
         self.glu_mlp = glu_mlp
         options.note_set(features.TUNED, blockwise_matmul_config=kwargs.pop("blockwise_matmul_config", None))
-        unbuilt = {name: kwargs.pop(name, None) for name in _UNBUILT_FOR_EXPERTS}
-        options.refuse_set(features.NOT_BUILT, "MoENeuronConfig", **unbuilt)
+        for name in ("early_expert_affinity_modulation", "fused_shared_experts"):
+            setattr(self, name, bool(kwargs.pop(name, False)))
+        normalizes = not kwargs.pop("disable_normalize_top_k_affinities", False)
+        self.normalize_top_k_affinities = kwargs.pop("normalize_top_k_affinities", normalizes)  # If saved.
+        flat = {name: x for name in ("act_fn", "dtype") if (x := kwargs.pop(f"router_{name}", None))}
+        router = kwargs.pop("router_config", None) or flat
+        self.router_config = RouterConfig(**router) if isinstance(router, Mapping) else router
         super().__init__(**kwargs)

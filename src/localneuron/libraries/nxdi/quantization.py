@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from localneuron.libraries.decoder import fp8
 from localneuron.libraries.decoder.projection import matches_any
 
-# The device's e4m3 ends at 240, where PyTorch's goes on to 448.
-_LARGEST = {torch.int8: 127.0, torch.float8_e4m3fn: 240.0, torch.float8_e5m2: 57344.0}
+_LARGEST = {torch.int8: 127.0, torch.float8_e4m3fn: fp8.LARGEST, torch.float8_e5m2: 57344.0}
 
 
 def quantized(weight: Tensor, dtype: torch.dtype, per_channel: bool) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,7 @@ from localneuron.frontends.torch.xla.unbuilt import unbuilt, unbuilt_class
 
 differences.NotBuilt(
     "`convert_mllama_weights_to_neuron`, and the checkpoints that it makes from Meta's",
-    "Only Hugging Face's checkpoints are read, which have the same weights.",
+    "Only Hugging Face's checkpoints are read. Download that one, which has the same weights.",
 )
 
 convert_mllama_weights = unbuilt(

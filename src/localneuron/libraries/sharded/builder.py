@@ -38,7 +38,8 @@ State = dict[str, Tensor]
 
 _UNBUILT = differences.NotBuilt(
     "Pipeline, expert and multi-instance parallelism in `ModelBuilder`",
-    "It traces one tensor-parallel group, on one instance. NxD Inference's own models may span instances.",
+    "One process computes all of the ranks, and so needs all of their weights. Give one `tp_degree` for the "
+    "whole model. NxD Inference's own models may span instances.",
 )
 LAYOUTS = differences.IgnoredOption(
     "`priority_model_idx`, `num_cores_per_group` and `weights_to_skip_layout_optimization` of `ModelBuilder`",
@@ -300,11 +301,14 @@ class ModelBuilder:
         missing = [name for name, x in wanted.items() if name not in state and x.is_meta]
         if missing:
             unused_keys = [name for name in state if name not in wanted]
+            fix = "Check that it is this model's, or rename its keys in convert_hf_to_neuron_state_dict."
+            if all(name.endswith(".scale") for name in missing):
+                fix = "Quantise those layers in the checkpoint, or list them in modules_to_not_convert."
             raise InputError(
                 f"Missing weight tensor with key {missing[0]}",
                 cause=f"the checkpoint lacks {len(missing)} of the model's {len(wanted)} weights: "
                 f"{missing[:_NAMED]}. Its unused keys begin with {unused_keys[:_NAMED]}",
-                fix="Check that it is this model's, or rename its keys in convert_hf_to_neuron_state_dict.",
+                fix=fix,
             )
         splits = splits_of(module, self.tp_degree)
         for name, own in wanted.items():

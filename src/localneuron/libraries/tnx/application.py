@@ -1,6 +1,7 @@
 """The NxD Inference application behind a transformers-neuronx model."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,13 +9,18 @@ from torch import Tensor
 
 from localneuron import differences
 from localneuron.files.writing import FilePath
-from localneuron.libraries import options
 from localneuron.libraries.decoder.config import DecoderConfig
+from localneuron.libraries.decoder.kv_cache import Step
+from localneuron.libraries.decoder.model import select_token
 from localneuron.libraries.decoder.projection import matches_any
 from localneuron.libraries.decoder.rotary import scaling_kind
 from localneuron.libraries.nxdi import neuron_config as nxdi
 from localneuron.libraries.nxdi.inference_config import InferenceConfig, load_pretrained_config
-from localneuron.libraries.nxdi.models import DecoderInferenceConfig, NeuronDecoderForCausalLM
+from localneuron.libraries.nxdi.models import (
+    DecoderInferenceConfig,
+    NeuronDecoderForCausalLM,
+    NeuronDecoderModel,
+)
 from localneuron.libraries.nxdi.quantization import quantized
 from localneuron.libraries.sharded.builder import State
 from localneuron.libraries.tnx.config import NOT_BUILT, NeuronConfig
@@ -31,10 +37,10 @@ _REFUSED = differences.PossibleRefusal(
     "real library",
     fix="Use NxD Inference.",
 )
-_OWN_FIELDS = differences.NotBuilt(
-    "`rotary_percentage` and `position_interpolation_factor`, which only transformers-neuronx reads "
-    "from a config",
-    "The shared decoder follows transformers, which ignores them, so the logits would not be the device's.",
+differences.Matched(
+    "transformers-neuronx's Llama, Mistral and Mixtral follow a config's `rotary_percentage` and "
+    "`position_interpolation_factor`, which transformers ignores.",
+    "real library",
 )
 
 
@@ -51,11 +57,8 @@ def _ignored(sizes: DecoderConfig) -> dict[str, bool]:
     }
 
 
-def check_family(config: Any, sizes: DecoderConfig) -> None:
+def check_family(sizes: DecoderConfig) -> None:
     """Report where the real library ignores or refuses a config field, as its source of 2.21 does."""
-    if sizes.family.is_gated:
-        own = options.changed(vars(config), {"rotary_percentage": 1, "position_interpolation_factor": 1})
-        options.refuse_set(_OWN_FIELDS, "The config", **dict.fromkeys(own, True))
     if names := [name for name, is_set in _ignored(sizes).items() if is_set]:
         _IGNORED.report(
             f"On the device, this {sizes.kind} is computed without its {' and '.join(names)}",
@@ -87,6 +90,27 @@ def _context_buckets(estimate: Sizes | None, tokens: list[int]) -> list[int]:
         estimate = [size // 2 for size in tokens]
     sizes = [estimate] if isinstance(estimate, int) else estimate
     return sorted({min(max(size, 1), tokens[-1]) for size in sizes})
+
+
+class _Config(DecoderInferenceConfig):
+    def with_own_fields(self, sizes: DecoderConfig) -> DecoderConfig:
+        if not sizes.family.is_gated:
+            return sizes
+        part = getattr(self, "rotary_percentage", 1)
+        factor = getattr(self, "position_interpolation_factor", None) or 1
+        if type(part) not in (int, float) or not 0 < part <= 1 or int(sizes.head_size * part) % 2:
+            raise nxdi.invalid(f"rotary_percentage is {part!r:.80}, which leaves no even part of a head")
+        if type(factor) not in (int, float) or not factor > 0:
+            raise nxdi.invalid(f"position_interpolation_factor is {factor!r:.80}, which is not above 0")
+        return replace(sizes, rotary_size=int(sizes.head_size * part), position_interpolation=factor)
+
+
+class _Model(NeuronDecoderModel):
+    def step_of(
+        self, mask: Tensor, positions: Tensor, rows: Tensor, blocks: Tensor | None
+    ) -> tuple[Step, bool, Tensor | None]:
+        step, is_prefill, last = super().step_of(mask, positions, rows, blocks)
+        return step, is_prefill, None if self.neuron_config.output_all_logits else last
 
 
 class _Settings(nxdi.NeuronConfig):
@@ -131,10 +155,14 @@ def inference_config(
         padding_side=own.padding_side,
         **keywords,
     )
-    return DecoderInferenceConfig(settings, load_config=load_pretrained_config(hf_config=hf_config))
+    gives_logits = not (own.on_device_generation or settings.enable_fused_speculation)
+    settings.output_all_logits = own.output_all_logits and gives_logits
+    return _Config(settings, load_config=load_pretrained_config(hf_config=hf_config))
 
 
 class Application(NeuronDecoderForCausalLM):
+    _model_cls = _Model
+
     @classmethod
     def get_state_dict(cls, model_path: FilePath, config: InferenceConfig) -> State:
         """Load the checkpoint, and quantise it on the way."""
@@ -146,10 +174,14 @@ class Application(NeuronDecoderForCausalLM):
         return state
 
     def forward(self, input_ids: Any = None, seq_ids: Tensor | None = None, **keywords: Any) -> Any:  # type: ignore[override]
-        """Prefill up to the largest context bucket, and decode the rest of a prompt token by token."""
+        """Prefill up to the largest context bucket, and decode the rest of a prompt token by token.
+
+        With `output_all_logits`, a prompt's output also has `all_logits`, for each of its columns.
+        """
         positions, most = keywords.get("position_ids"), max(self.context_encoding_model.neuron_config.buckets)
         is_prefill = positions is None or positions.min() == 0
-        if not is_prefill or input_ids.shape[1] <= most:
+        keeps_all = self.neuron_config.output_all_logits
+        if not is_prefill or (input_ids.shape[1] <= most and not keeps_all):
             return super().forward(input_ids, seq_ids, **keywords)
         ids, lengths = self._prompts(
             input_ids, keywords.pop("attention_mask", None), keywords.pop("position_ids", None)
@@ -158,6 +190,9 @@ class Application(NeuronDecoderForCausalLM):
         output = super().forward(ids[:, :most], seq_ids, attention_mask=mask, **keywords)
         rows = torch.arange(len(ids)) if seq_ids is None else seq_ids
         sampling = keywords.get("sampling_params")
+        if keeps_all:
+            every = torch.nn.functional.pad(output.logits, (0, 0, 0, ids.shape[1] - output.logits.shape[1]))
+            output.logits = select_token(every, lengths - 1)
         for position in range(most, int(lengths.max())):
             left = lengths > position
             own = sampling if sampling is None or len(sampling) == 1 else sampling[left]
@@ -168,6 +203,12 @@ class Application(NeuronDecoderForCausalLM):
             for name in ("logits", "tokens"):
                 if (new := getattr(later, name)) is not None:
                     getattr(output, name)[left] = new
+            if keeps_all:
+                every[left, position] = later.logits[:, 0]
+        if keeps_all:
+            output.all_logits = (
+                every if positions is None else every[torch.arange(len(ids))[:, None], positions]
+            )
         return output
 
 

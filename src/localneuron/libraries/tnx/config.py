@@ -9,6 +9,7 @@ from torch import Tensor
 
 from localneuron import differences
 from localneuron.libraries import options
+from localneuron.libraries.nxdi.features import UnsupportedError
 from localneuron.libraries.nxdi.neuron_config import OnDeviceSamplingConfig, invalid, to_torch_dtype
 from localneuron.libraries.nxdi.sampling import prepare_sampling_params
 
@@ -29,9 +30,6 @@ _TUNING: dict[str, Any] = {
     "cache_layout": "SBH",
     "sequence_parallel_norm_threshold": 2048,
 }
-_UNBUILT = (
-    "bf16_rms_norm is_eagle_draft is_eagle_target log_softmax_scores output_all_logits sparse_attn".split()
-)
 
 TUNED = differences.IgnoredOption(
     "transformers-neuronx's `unroll`, `context_unroll` and `init_n_active_tokens`, and the layout, fusion, "
@@ -39,10 +37,17 @@ TUNED = differences.IgnoredOption(
     "They tune that library's own graphs, and this one runs NxD Inference's.",
 )
 NOT_BUILT = differences.NotBuilt(
-    "transformers-neuronx: EAGLE, pipeline stages, beams, sparse attention, a fixed prefix, OPT-350m, "
-    "`bf16_rms_norm`, `log_softmax_scores`, `output_all_logits`, `top_p_min_tokens`, another "
-    "`quantize_method`, and keywords that override the model's config",
-    "Its models run on the shared decoder, which lacks these. AWS ended the library in 2.26.",
+    "transformers-neuronx: pipeline stages, beams, sparse attention, a fixed prefix, OPT-350m, "
+    "`bf16_rms_norm`, `top_p_min_tokens` above 1, a KV cache of another type than fp8, and keywords that "
+    "override the model's config",
+    "Its models run on NxD Inference's graphs, which have none of these. AWS ended the library in 2.26. For "
+    "several instances use `NEURON_LOCAL_TP`, and override a field in `config.json`.",
+)
+UNSUPPORTED = differences.Refusal(
+    "transformers-neuronx quantises weights only by `vector_dynamic` and the KV cache only by `direct_cast`, "
+    "and has `log_softmax_scores` only in `GPT2ForSamplingWithContextBroadcasting`.",
+    "real library",
+    raises=UnsupportedError,
 )
 UNKNOWN_KEYWORD = differences.PossibleRefusal(
     "transformers-neuronx may refuse a keyword that it does not know. Its last public source does.",
@@ -65,6 +70,11 @@ class GQA(enum.StrEnum):
     REPLICATED_HEADS = "replicated-heads"
 
 
+def _check_method(method: str, only: str) -> None:
+    if method != only:
+        raise UNSUPPORTED.error(f"{method} is not implemented", cause=f"quantize_method must be {only}")
+
+
 @dataclass
 class QuantizationConfig:
     quant_dtype: str = "s8"
@@ -76,9 +86,7 @@ class QuantizationConfig:
     def __post_init__(self) -> None:
         if self.quant_dtype not in ("s8", "f8e4m3fn"):
             raise invalid(f"quant_dtype is {self.quant_dtype!r:.80}", "Use s8 or f8e4m3fn.")
-        options.refuse_set(
-            NOT_BUILT, "QuantizationConfig", quantize_method=self.quantize_method != "vector_dynamic"
-        )
+        _check_method(self.quantize_method, "vector_dynamic")
 
 
 @dataclass
@@ -90,7 +98,7 @@ class KVCacheQuantizationConfig:
     def __post_init__(self) -> None:
         if self.quant_dtype != "f8e4m3fn":
             raise NOT_BUILT.error(f"A KV cache of {self.quant_dtype} is not built", cause="only f8e4m3fn is")
-        options.refuse_set(NOT_BUILT, "The KV cache", quantize_method=self.quantize_method != "direct_cast")
+        _check_method(self.quantize_method, "direct_cast")
 
 
 @dataclass
@@ -139,7 +147,11 @@ class NeuronConfig:
         continuous_batching: ContinuousBatchingConfig | None = None,
         on_device_generation: GenerationConfig | None = None,
         padding_side: str = "left",
+        is_eagle_draft: bool = False,
+        is_eagle_target: bool = False,
         has_pre_attention_norm: bool = True,
+        log_softmax_scores: bool = False,
+        output_all_logits: bool = False,
         all_reduce_dtype: str | None = None,
         cast_logits_dtype: str | None = "float32",
         **others: Any,
@@ -148,10 +160,12 @@ class NeuronConfig:
         self.on_device_generation, self.padding_side = on_device_generation, padding_side
         self.all_reduce_dtype, self.cast_logits_dtype = all_reduce_dtype, cast_logits_dtype
         self.logits_dtype = to_torch_dtype(cast_logits_dtype or "float32")
-        unbuilt = {name: others.pop(name, None) or None for name in _UNBUILT}
-        options.refuse_set(
-            NOT_BUILT, "NeuronConfig", **unbuilt, has_pre_attention_norm=not has_pre_attention_norm
-        )
+        self.is_eagle_draft, self.is_eagle_target = is_eagle_draft, is_eagle_target
+        self.has_pre_attention_norm = has_pre_attention_norm
+        self.log_softmax_scores, self.output_all_logits = log_softmax_scores, output_all_logits
+        unbuilt = {name: others.pop(name, None) or None for name in ("bf16_rms_norm", "sparse_attn")}
+        lacks_norm = not (has_pre_attention_norm or is_eagle_draft)
+        options.refuse_set(NOT_BUILT, "NeuronConfig", **unbuilt, has_pre_attention_norm=lacks_norm)
         vars(self).update({name: others.pop(name, default) for name, default in _TUNING.items()})
         options.note_set(TUNED, **dict.fromkeys(options.changed(vars(self), _TUNING), True))
         if others:

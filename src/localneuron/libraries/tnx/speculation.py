@@ -9,11 +9,13 @@ from localneuron import differences
 from localneuron.errors import DeviceError, DeviceValueError
 from localneuron.libraries.nxdi.inference_config import FusedSpecNeuronConfig
 from localneuron.libraries.nxdi.models import NeuronDecoderModel
+from localneuron.libraries.nxdi.neuron_config import invalid
 from localneuron.libraries.tnx.models import NeuronModelBase, unpadded
 
 _UNBUILT = differences.NotBuilt(
     "A proposer or an acceptor of your own in transformers-neuronx",
-    "Speculation has one loop, with a draft model and the default acceptor.",
+    "Speculation has one loop, with a draft model and the default acceptor. Use those: any proposer "
+    "gives the same distribution of tokens.",
 )
 
 
@@ -24,8 +26,15 @@ class FusedSpeculativeDecoder:
         self.draft, self.target, self.k = draft, target, k
         drafting = draft.make_application()
         fused = FusedSpecNeuronConfig(NeuronDecoderModel, drafting.config, drafting.model_path)
+        if (is_eagle := draft.neuron_config.is_eagle_draft) != target.neuron_config.is_eagle_target:
+            raise invalid("EAGLE needs both is_eagle_draft in the draft and is_eagle_target in the target")
+        drafting.config.fc_bias = getattr(draft.config, "bias", True)
         self._application = target.make_application(
-            fused, enable_fused_speculation=True, speculation_length=k + 1
+            fused,
+            enable_fused_speculation=True,
+            speculation_length=k + 1,
+            enable_eagle_speculation=is_eagle,
+            enable_eagle_draft_input_norm=is_eagle and draft.neuron_config.has_pre_attention_norm,
         )
 
     def to_neuron(self) -> None:

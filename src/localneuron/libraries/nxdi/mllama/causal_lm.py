@@ -10,6 +10,7 @@ from localneuron.files.writing import FilePath
 from localneuron.libraries import extras, options
 from localneuron.libraries.decoder.rotary import scaling_kind
 from localneuron.libraries.nxdi.causal_lm import NeuronBaseForCausalLM
+from localneuron.libraries.nxdi.features import UnsupportedError
 from localneuron.libraries.nxdi.inference_config import InferenceConfig
 from localneuron.libraries.nxdi.mllama.config import (
     MllamaInferenceConfig,
@@ -19,22 +20,26 @@ from localneuron.libraries.nxdi.mllama.config import (
 )
 from localneuron.libraries.nxdi.mllama.inputs import get_image_tensors
 from localneuron.libraries.nxdi.mllama.model import NeuronMllamaModel, from_hugging_face
-from localneuron.libraries.nxdi.neuron_config import LONGEST_SEQUENCE, invalid
+from localneuron.libraries.nxdi.neuron_config import invalid
 from localneuron.libraries.nxdi.wrapper import ModelWrapper, invalid_inputs
 from localneuron.libraries.sharded.builder import State
 
-_UNBUILT_SETTINGS = "attention_dtype is_block_kv_layout kv_cache_quant lora_config quantized".split()
+_MOST_UNREPLICATED = 8  # Above this degree, the image's key-value heads are copied once for each 8 cores.
 
 _UNBUILT = differences.NotBuilt(
-    "Mllama with quantisation, LoRA, a paged KV cache, `attention_dtype` or dynamic rope scaling",
-    "Mllama has layers and a cache of its own, which lack these.",
+    "Mllama with `kv_cache_quant` or dynamic rope scaling",
+    "Its cache of the image's keys has one type, and rotary frequencies are fixed. Leave them out.",
 )
-_OTHER_LOGITS = differences.DeviceFault(
-    "With an image, NxD Inference's Mllama does not give transformers 5's logits. It follows Meta's code, in "
-    "which tokens before the image do not attend to it, and `intermediate_layers_indices` picks the layers' "
-    "inputs. We give transformers' logits.",
+_UNSUPPORTED = differences.Refusal(
+    "NxD Inference's Mllama takes no quantised weights, LoRA, paged KV cache or context parallelism, and its "
+    "cross-attention pads no heads. The wording is ours.",
     "real library",
-    fix="Compare the device's logits with those of Meta's implementation.",
+    raises=UnsupportedError,
+)
+differences.Matched(
+    "With an image, Mllama's logits are not transformers 5's. Tokens before the image skip cross-attention, "
+    "`intermediate_layers_indices` picks the layers' inputs, and decode attends to the blank tiles too.",
+    "real library",
 )
 
 
@@ -42,7 +47,7 @@ class ModelWrapperMllama(ModelWrapper):
     def blank_extras(self) -> list[Tensor]:
         settings = self.neuron_config
         batch = settings.batch_size
-        spans = torch.zeros(batch, 3, dtype=torch.int32)
+        spans = torch.zeros(batch, 2, dtype=torch.int32)
         if settings.skip_vision or not settings.is_prefill_stage:
             return [spans]
         pixels = torch.zeros(batch, *pixel_shape(self.config.vision_config), dtype=settings.torch_dtype)
@@ -55,8 +60,8 @@ class NeuronMllamaForCausalLM(NeuronBaseForCausalLM):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        # For each row of the KV cache: which positions see its image, and how many tiles that has.
-        self._spans = torch.zeros(self.neuron_config.kv_cache_batch_size, 3, dtype=torch.long)
+        # For each row of the KV cache: the first position that sees its image, and how many tiles that has.
+        self._spans = torch.zeros(self.neuron_config.kv_cache_batch_size, 2, dtype=torch.long)
 
     @classmethod
     def get_config_cls(cls) -> type[InferenceConfig]:
@@ -75,10 +80,19 @@ class NeuronMllamaForCausalLM(NeuronBaseForCausalLM):
             raise invalid("Mllama takes no speculative decoding")
         if settings.logical_nc_config != 1:
             raise invalid("Mllama takes only logical_nc_config=1", "Use Trn1 or Inf2, or set it to 1.")
+        for name, is_set in {
+            "quantized weights": settings.has_quantized_weights,
+            "lora_config": settings.lora_config,
+            "is_block_kv_layout": settings.is_block_kv_layout,
+            "cp_degree": settings.cp_degree > 1,
+        }.items():
+            if is_set:
+                raise _UNSUPPORTED.error(f"Mllama does not support {name}", cause="NeuronConfig asks for it")
+        _check_heads(config)
         options.refuse_set(
             _UNBUILT,
             "Mllama",
-            **{name: bool(getattr(settings, name)) for name in _UNBUILT_SETTINGS},
+            kv_cache_quant=bool(settings.kv_cache_quant),
             checkpoint=getattr(config, "checkpoint", "HF") != "HF",
             rope_scaling=scaling_kind(decoder_sizes(config).rope_scaling) == "dynamic",
         )
@@ -112,18 +126,28 @@ class NeuronMllamaForCausalLM(NeuronBaseForCausalLM):
             raise invalid_inputs(f"aspect_ratios holds {unknown[0]}, which is not among {known}")
         if (has_image.bool() & ((tiles[:, 0] < 1) | (tiles[:, 0] > vision.max_num_tiles))).any():
             raise invalid_inputs(f"num_chunks is {tiles.tolist()}, and must be 1 to {vision.max_num_tiles}")
-        if has_image.any():
-            _OTHER_LOGITS.report(
-                "On the device, a prompt with an image gets other logits than these",
-                cause="the real class follows Meta's implementation, and these are transformers'",
-            )
-        span = span[:, 0].long().masked_fill(span[:, 0] < 0, LONGEST_SEQUENCE)
+        first = span[:, 0, :1].long()  # The image is seen from there to the end, whatever the span's end.
         if mask is not None:  # The prompts' padding has been moved to the right.
-            is_moved = (mask == 0) & (mask.flip(1).cumsum(1).flip(1) > 0)
-            span = span - (is_moved[:, None] & (torch.arange(mask.shape[1]) < span[..., None])).sum(2)
-        self._spans[rows] = torch.cat([span, tiles.long() * has_image.bool()[:, None]], 1)
+            first = (mask.bool() & (torch.arange(mask.shape[1]) < first)).sum(1, keepdim=True)
+        self._spans[rows] = torch.cat([first, tiles.long() * has_image.bool()[:, None]], 1)
         ratio_ids = torch.tensor([known.index(ratio) + 1 for ratio in ratios[:, 0].tolist()])
         return self._spans[rows], pixels[:, 0], ratio_ids, ratios[:, 0].prod(1)
+
+
+def _check_heads(config: InferenceConfig) -> None:
+    text, degree = config.text_config, config.neuron_config.tp_degree
+    heads, kv_heads = text.num_attention_heads, text.num_key_value_heads
+
+    def divides(degree: int) -> bool:
+        copies = kv_heads * max(degree // _MOST_UNREPLICATED, 1)
+        return heads % copies == 0 and copies % degree == 0
+
+    if not (divides(degree) or config.neuron_config.skip_vision):
+        _UNSUPPORTED.refuse(
+            f"Mllama's cross-attention cannot be sharded for tp_degree={degree}",
+            cause=f"it has {heads} heads and {kv_heads} key-value heads, and does not pad them",
+            fix=f"Use one of {', '.join(map(str, filter(divides, range(1, heads + 1))))}.",
+        )
 
 
 def _checked(name: str, given: Any, shape: tuple[int, ...]) -> Tensor:

@@ -12,8 +12,8 @@ from localneuron.libraries.decoder.config import DecoderConfig
 from localneuron.libraries.decoder.kv_cache import LayerKVCache, Step
 from localneuron.libraries.decoder.layout import Layout
 from localneuron.libraries.decoder.mlp import Mlp
-from localneuron.libraries.decoder.model import select_token
-from localneuron.libraries.nxdi.attention import layout_of
+from localneuron.libraries.decoder.model import Layer, select_token
+from localneuron.libraries.nxdi.attention import NeuronAttentionBase, layout_of
 from localneuron.libraries.nxdi.base_model import KVCacheManager, NeuronBaseModel
 from localneuron.libraries.nxdi.inference_config import InferenceConfig
 from localneuron.libraries.nxdi.mllama.config import cross_layers, decoder_sizes, tile_tokens
@@ -35,10 +35,10 @@ class CrossAttention(Attention):
     def keys_and_values(self, image: Tensor) -> tuple[Tensor, Tensor]:
         return self._heads(self.k_proj(image), self.k_layernorm), self._heads(self.v_proj(image))
 
-    def forward(self, x: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:  # type: ignore[override]
         q = self._heads(self.q_proj(x), self.q_layernorm).unflatten(1, (self.num_key_value_heads, -1))
         mixed = self._attend(q, k, v, mask, None)  # type: ignore[arg-type]  # Only a window needs positions.
-        return self.o_proj(mixed.flatten(1, 2).transpose(1, 2).flatten(2))
+        return self.output(mixed, x.dtype)
 
 
 class CrossAttentionLayer(nn.Module):
@@ -50,10 +50,9 @@ class CrossAttentionLayer(nn.Module):
         self.cross_attn_attn_gate, self.cross_attn_mlp_gate = new_gate(), new_gate()
         self.mlp = Mlp(sizes, layout)
 
-    def forward(self, x: Tensor, k: Tensor, v: Tensor, mask: Tensor, sees_image: Tensor) -> Tensor:
+    def forward(self, x: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         x = x + self.cross_attn_attn_gate.tanh() * self.cross_attn(self.input_layernorm(x), k, v, mask)
-        mixed = self.mlp(self.post_attention_layernorm(x)) * sees_image[..., None]
-        return x + self.cross_attn_mlp_gate.tanh() * mixed
+        return x + self.cross_attn_mlp_gate.tanh() * self.mlp(self.post_attention_layernorm(x))
 
 
 class NeuronMllamaModel(NeuronBaseModel):
@@ -66,7 +65,11 @@ class NeuronMllamaModel(NeuronBaseModel):
 
     def init_model(self, config: InferenceConfig) -> None:
         sizes, layout = decoder_sizes(config), layout_of(self.neuron_config)
-        self.make_parts(replace(sizes, vocabulary=sizes.vocabulary + _INPUT_ONLY_TOKENS), layout)
+        self.make_parts(
+            replace(sizes, vocabulary=sizes.vocabulary + _INPUT_ONLY_TOKENS),
+            layout,
+            lambda: Layer(sizes, layout, NeuronAttentionBase(config).configure(sizes, layout)),
+        )
         self.lm_head = layout.column(sizes.width, sizes.vocabulary, False, True)
         self.cross_layers: Any = nn.ModuleList(CrossAttentionLayer(sizes, layout) for _ in self.depths)
         if self.depths:
@@ -97,14 +100,14 @@ class NeuronMllamaModel(NeuronBaseModel):
     ) -> list[Tensor]:
         """Return what the base class does.
 
-        `spans` has each sequence's first position that sees its image, the position after the last, and the
-        image's number of tiles, or 0. Prefill has the pixels, the aspect ratio's id and the encoder's tiles.
+        `spans` has each sequence's first position that sees its image, and the image's number of tiles,
+        or 0. Prefill also has the pixels, the aspect ratio's id and the encoder's tiles.
         """
         step, is_prefill, last = self.step_of(attention_mask, position_ids, seq_ids, None)
-        x, (first, end, tiles) = self.embed(input_ids, position_ids), spans[:, None].unbind(2)
+        x, (first, tiles) = self.embed(input_ids, position_ids), spans[:, None].unbind(2)
         keys = torch.arange(self.image_tokens, dtype=torch.int32, device=x.device).expand(len(x), -1)
-        sees_image = (position_ids >= first) & (position_ids < end)
-        mask = ((keys < tiles * self.tile_tokens)[:, None] | ~sees_image[..., None])[:, None]
+        sees_image = ((position_ids >= first) & (tiles > 0))[..., None]
+        mask = (keys < tiles * self.tile_tokens)[:, None, None] if is_prefill else None
         # A row that only pads the batch must keep the image of the sequence that it belongs to.
         whole = Step(keys, attention_mask[:, :1].bool().expand_as(keys), self.image_tokens, seq_ids)
         held = list(self.vision_kv_mgr.past_key_values)
@@ -119,7 +122,7 @@ class NeuronMllamaModel(NeuronBaseModel):
         def attend_to_image(depth: int, x: Tensor) -> Tensor:
             for own, layer, pair in zip(self.depths, self.cross_layers, pairs, strict=True):
                 if own == depth:
-                    x = torch.where(tiles[..., None] > 0, layer(x, *pair, mask, sees_image), x)
+                    x = torch.where(sees_image, layer(x, *pair, mask), x)
             return x
 
         x, caches = self.run_layers(x, step, self.caches, is_prefill, attend_to_image)

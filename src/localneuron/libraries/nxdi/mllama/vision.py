@@ -85,11 +85,12 @@ class VisionEncoder(nn.Module):
         tile, token = (torch.arange(size, dtype=torch.int32, device=x.device) for size in tiled[1:3])
         is_real = ((tile[:, None] < tile_counts[:, None, None]) & (token < tokens)).flatten(1)
         # The model was trained with a mask that hides padding only from other padding.
-        mask, outputs = is_real[:, None, :, None] | is_real[:, None, None, :], []
+        mask, inputs = is_real[:, None, :, None] | is_real[:, None, None, :], []
         for layer in self.transformer:
-            outputs.append(x := layer(x, mask)[0])
+            inputs.append(x)
+            x = layer(x, mask)[0]
         x = self.post_tile_positional_embedding(self.layernorm_post(x).view(tiled), ratio_ids).flatten(1, 2)
         for layer in self.global_transformer:
             x = layer(x, mask)[0]
-        kept = torch.stack([outputs[number] for number in self.kept_layers], -1).flatten(2)
+        kept = torch.stack([inputs[number] for number in self.kept_layers], -1).flatten(2)
         return torch.cat([x, kept], -1).unflatten(1, tiled[1:3])[:, :, :tokens].flatten(1, 2)
