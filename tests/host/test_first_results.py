@@ -7,9 +7,11 @@ import pytest
 import torch
 
 import torch_xla
-from localneuron.graph import mlir, ops, portable, printer, reader
+from localneuron.errors import Source
+from localneuron.graph import collectives, hlo, hlo_writer, mlir, ops, portable, printer, reader
+from localneuron.graph.attributes import DotDims
 from localneuron.graph.ir import Graph
-from localneuron.graph.types import TensorType
+from localneuron.graph.types import NUMPY_TYPES, TensorType
 from localneuron.host import progress, xla
 from support import python
 
@@ -61,14 +63,77 @@ def test_many_aliases_keep_their_value_when_the_tensor_is_updated_in_place():
         assert (x.cpu()[0], aliases[-1].cpu()[0]) == (expected, 1)
 
 
-def test_a_graph_that_was_just_written_reads_as_it_does_in_another_process():
+def _graph_of_common_operators():
     x, index = ops.parameter(TensorType((1, 2, 4), "f32")), ops.parameter(TensorType((3,), "i32"))
     same, other = ops.literal(np.full((2, 2, 1), 0.5, np.float32)), ops.literal(np.array([1, 0, 2], np.int32))
     y = ops.convolution(ops.select(x > 0, x, -x), same, [1], [(0, 1)])
     y = ops.reduce_window("maximum", y, (1, 1, 2), (1, 1, 1), [(0, 0)] * 3)
     y = ops.scatter(y, (2,), (other,), ops.take(y, 2, index), "add", at=2)
-    data = portable.write(Graph([x, index], [ops.reduce("add", y, [1]), x, ops.iota((2,), 0)]))
+    image, groups = ops.parameter(TensorType((2, 4, 5, 6), "f32")), [[0, 2], [1, 3]]
+    filters = ops.slice_(image, [0, 1, 0, 1], [2, 3, 4, 4], [1, 1, 2, 1])
+    dilations = {"input_dilation": [2, 1], "kernel_dilation": [1, 2]}
+    outputs = [
+        ops.reduce("add", y, [1]),
+        x,
+        ops.iota((2, 3), 1),
+        ops.convolution(image, filters, [1, 3], [(1, -1), (0, 2)], **dilations, groups=2),
+        ops.reduce_window("add", image, (1, 2, 2, 1), (1, 1, 2, 3), [(0, 0), (1, 0)] * 2, (1, 2, 1, 1)),
+        ops.dot_general(image, ops.transpose(image, (1, 3, 0, 2)), DotDims((0,), (2,), (2,), (3,))),
+        ops.pad(ops.reverse(x, [1, 2]), 3, [0, 1, -1], [2, 0, 1], [0, 2, 1]),
+        ops.update_slice(x, ops.dynamic_slice(x, [0, 1, 2], [1, 1, 2]), [0, 0, 1]),
+        ops.scatter(image, (1, 3), (index, index), ops.gather(image, (1, 3), (index, index), 1), at=1),
+        ops.concatenate(
+            [ops.reduce_precision(x, 5, 10), ops.broadcast_in_dim(same, (2, 2, 4), (0, 1, 2))], 0
+        ),
+        ops.bitcast(ops.optimization_barrier(x), "i16"),
+        *ops.top_k(image, 2),
+        *collectives.all_reduce("add", [x, image], groups).results(),
+        collectives.all_gather([x], 2, groups),
+        collectives.reduce_scatter("maximum", x, 1, groups),
+        *(ops.unary(op, x) for op in sorted(ops.TRANSCENDENTAL - {"atan2", "power"})),
+        *(
+            ops.unary(op, x)
+            for op in "abs ceil floor is_finite round_nearest_afz round_nearest_even sign".split()
+        ),
+        *(ops.unary(op, index) for op in ("count_leading_zeros", "not", "popcnt")),
+        *(
+            ops.binary(op, x, 2)
+            for op in "atan2 divide maximum minimum multiply power remainder subtract".split()
+        ),
+        *(
+            ops.binary(op, index, 2)
+            for op in "and or shift_left shift_right_arithmetic shift_right_logical xor".split()
+        ),
+        *(
+            ops.literal(np.array([-3, 0, 100]).astype(numpy))
+            for dtype, numpy in NUMPY_TYPES.items()
+            if hlo_writer.can_write(Graph([ops.parameter(TensorType((), dtype))], []))
+        ),
+    ]
+    return Graph([x, index, image], outputs)
+
+
+def test_a_graph_that_was_just_written_reads_as_it_does_in_another_process():
+    data = portable.write(_graph_of_common_operators())
     assert printer.to_text(portable.read(data)) == printer.to_text(reader.read(mlir.parse_portable(data)))
+
+
+def test_xla_reads_our_hlo_as_the_graph_that_it_came_from():
+    graph = portable.read(portable.write(_graph_of_common_operators()))
+    graph.outputs[0].source = source = Source("caf\u00e9.py", 7, "layers.0", "aten::sum")
+    assert hlo_writer.can_write(graph)
+    protos = hlo_writer.write(graph, {1: 0}), mlir.to_hlo(printer.to_text(graph, aliases={1: 0}))
+    ours = hlo.read_trusted(protos[0])
+
+    def expression(node):
+        position = node.op == "parameter" and [*ours.inputs, *graph.inputs].index(node) % len(ours.inputs)
+        return node.op, node.type, dict(node.attrs), position, list(map(expression, node.operands))
+
+    for own, other in zip(ours.outputs, graph.outputs, strict=True):
+        assert expression(own) == expression(other)
+    assert ours.outputs[0].source == source
+    headers = [mlir.hlo_text(proto).splitlines()[0] for proto in protos]
+    assert headers[0] == headers[1] and "{1}: (0, {}, may-alias)" in headers[0]
 
 
 def test_only_long_work_shows_progress(monkeypatch, capsys):

@@ -21,7 +21,7 @@ from localneuron.compiler.errors import IMPORT_FAILED, CompileError, GraphError
 from localneuron.compiler.flags import Options, current_release
 from localneuron.compiler.program import Outcome, Program, Remark, Role
 from localneuron.errors import Source
-from localneuron.graph import ops
+from localneuron.graph import forms, ops
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.rewrite import trip_count
 from localneuron.graph.types import is_complex, is_float
@@ -269,7 +269,8 @@ def checked(program: Program, options: Options) -> Program:
 
 def _check_operators(graph: Graph, options: Options) -> None:
     refused: dict[tuple[Refusal, object], Node] = {}
-    for node in (*graph.walk(), *graph.outputs):
+    suspects = forms.matching(graph, lambda node: refusal_of(node, REFUSALS, options.release))
+    for node in (*suspects, *(x for x in graph.outputs if x.op == "parameter")):
         if refusal := refusal_of(node, REFUSALS, options.release):
             refused.setdefault((refusal, node.source and node.source[:2]), node)
     if refused:
@@ -282,7 +283,7 @@ def _check_operators(graph: Graph, options: Options) -> None:
 
 def _check_built(graph: Graph) -> None:
     nested = {inner for node in graph.nodes for region in node.regions for inner in region.walk()}
-    for node in graph.walk():
+    for node in forms.matching(graph, lambda node: node.op not in RUNNABLE):
         if (
             node in nested
             if ops.is_runtime_op(node)

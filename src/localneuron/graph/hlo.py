@@ -1,8 +1,9 @@
 """Read and write HLO protobufs."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 
-from localneuron.graph import isolation, mlir, printer, reader, wire
+from localneuron.graph import hlo_writer, isolation, mlir, printer, reader, wire
 from localneuron.graph.ir import Graph
 
 MAX_BYTES = 2**31 - 1  # Protobuf's own limit.
@@ -11,6 +12,13 @@ _OPCODES = 3, 2, 2  # The fields that lead from a module through its computation
 
 def write(graph: Graph) -> bytes:
     return mlir.to_hlo(printer.to_text(graph))
+
+
+def write_quickly(graph: Graph, aliases: Mapping[int, int]) -> bytes:
+    """Write a graph that MLIR has verified and read back, as every compile does for its cache entry."""
+    if hlo_writer.can_write(graph):
+        return hlo_writer.write(graph, aliases)
+    return mlir.to_hlo(printer.to_text(graph, aliases=aliases))
 
 
 def read(proto: bytes) -> Graph:

@@ -6,14 +6,15 @@ For plain operators that graph is known without MLIR, whose bindings take ten ti
 
 import threading
 
-from localneuron.graph import mlir, ops, printer, reader
+from localneuron.graph import forms, mlir, ops, printer, reader
 from localneuron.graph.attributes import Raw
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.rewrite import rebuild
 
 # Those whose attributes come back from bytecode as they were.
 _PLAIN = (ops.ELEMENTWISE | ops.MATRIX | ops.MOVEMENT) - {"clamp"} | frozenset(
-    "bitcast_convert constant iota reduce reduce_window result scatter".split()
+    "all_gather all_reduce bitcast_convert constant iota reduce reduce_scatter reduce_window result scatter "
+    "top_k".split()
 )
 
 
@@ -35,11 +36,27 @@ def _read_back(node: Node, operands: list[Node]) -> Node | list[Node]:
     return reader.canonical(copy) if node.op in reader.NORMALIZED else copy
 
 
+def _stays(node: Node) -> bool:
+    """Whether a plain node comes back as it is."""
+    if node.op not in reader.NORMALIZED and node.op != "constant":
+        return not node.is_tuple
+    operands = [ops.parameter(x.type) for x in node.operands]
+    built = _read_back(node, operands)
+    copy = built if isinstance(built, Node) else built[0]
+    return (copy.op, copy.attrs, list(copy.operands)) == (node.op, node.attrs, operands)
+
+
 def write(graph: Graph) -> bytes:
     data, _written.last = mlir.to_portable(printer.to_text(graph)), None
-    if all(map(_is_plain, graph.nodes)):
-        inputs = [ops.parameter(node.type) for node in graph.inputs]
-        _written.last = data, Graph(inputs, rebuild(graph, inputs, _read_back))
+    grouped = forms.of(graph)
+    if all(map(_is_plain, grouped.examples)):
+        changing = {number for number, node in enumerate(grouped.examples) if not _stays(node)}
+        # A front end's own kind of parameter may hold a tensor's data.
+        if changing or any(type(x) is not Node for x in graph.inputs):
+            inputs = [ops.parameter(node.type) for node in graph.inputs]
+            only = {x for x, number in zip(graph.nodes, grouped.numbers, strict=True) if number in changing}
+            graph = Graph(inputs, rebuild(graph, inputs, _read_back, only))
+        _written.last = data, graph
     return data
 
 

@@ -3,9 +3,11 @@
 import hashlib
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from localneuron.errors import Source
+from localneuron.graph import forms
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.types import TensorType
 
@@ -32,6 +34,7 @@ def fingerprint(graph: Graph, aliases: Mapping[int, int] | None = None) -> str:
     return hashlib.sha256(to_text(graph, sources=False, aliases=aliases).encode()).hexdigest()
 
 
+@lru_cache(maxsize=4096)
 def _quoted(text: str) -> str:
     encoded = text.encode(errors="replace")
     return '"' + "".join(chr(b) if 32 <= b < 127 and b not in b'"\\' else f"\\{b:02X}" for b in encoded) + '"'
@@ -67,7 +70,6 @@ class _Printer:
         self._names: dict[Node, str] = {}
         self._numbers = itertools.count()
         self._locations: dict[Source, str] = {}
-        self._forms: dict[tuple, tuple[str, str]] = {}  # The text before and after the operands.
 
     def _name(self, node: Node) -> str:
         self._names[node] = name = f"%v{next(self._numbers)}"
@@ -80,27 +82,23 @@ class _Printer:
         return ", ".join(self._names[node] for node in nodes), _types(node.type for node in nodes)
 
     def body(self, graph: Graph, terminator: str) -> None:
-        for node in graph.nodes:
-            if node.op == "result":
-                self._names[node] = f"{self._names[node.operands[0]]}#{node.attrs['index']}"
-            elif node.regions or node.is_tuple or "combiner" in node.attrs:
-                self._operator(node)
+        grouped, names, lines = forms.of(graph), self._names, self.lines
+        # For each form, the text before and after the operands. Most operators differ only in their names.
+        arounds: list[tuple[str, str] | None] = [None] * len(grouped.examples)
+        for node, form in zip(graph.nodes, grouped.numbers, strict=True):
+            if around := arounds[form]:
+                operands = ", ".join([names[x] for x in node.operands])
+                names[node] = name = f"%v{next(self._numbers)}"
+                location = self._location(node.source) if self._sources else ""
+                lines.append(f"  {name}{around[0]}({operands}{around[1]}{location}")
+            elif node.op == "result":
+                names[node] = f"{names[node.operands[0]]}#{node.attrs['index']}"
             else:
-                self._plain_operator(node)
-        self.lines.append('  "{}"({}) : ({}) -> ()'.format(terminator, *self._uses(graph.outputs)))
-
-    def _plain_operator(self, node: Node) -> None:
-        """Print as `_operator` does. Layers repeat, so most operators differ only in their names."""
-        key = node.op, node.type, *[x.type for x in node.operands], *node.attrs.items()
-        if (around := self._forms.get(key)) is None:
-            self._operator(node)
-            head, _, rest = self.lines[-1].removesuffix(self._location(node.source)).partition("(")
-            self._forms[key] = head[head.index(" = ") :], rest[rest.index(")") :]
-            return
-        operands = ", ".join([self._names[x] for x in node.operands])
-        self.lines.append(
-            f"  {self._name(node)}{around[0]}({operands}{around[1]}{self._location(node.source)}"
-        )
+                self._operator(node)
+                if not (node.regions or node.is_tuple or "combiner" in node.attrs):
+                    head, _, rest = lines[-1].removesuffix(self._location(node.source)).partition("(")
+                    arounds[form] = head[head.index(" = ") :], rest[rest.index(")") :]
+        lines.append('  "{}"({}) : ({}) -> ()'.format(terminator, *self._uses(graph.outputs)))
 
     def _operator(self, node: Node) -> None:
         op, attrs = node.op, dict(node.attrs)
@@ -144,7 +142,7 @@ class _Printer:
     def _location(self, source: Source | None) -> str:
         if source is None or not self._sources:
             return ""
-        if source not in self._locations:
+        if (location := self._locations.get(source)) is None:
             scope = _quoted(f"{source.module}{SCOPE_SEPARATOR}{source.operator}")
-            self._locations[source] = f" loc({scope}({_quoted(source.file)}:{source.line}:0))"
-        return self._locations[source]
+            location = self._locations[source] = f" loc({scope}({_quoted(source.file)}:{source.line}:0))"
+        return location

@@ -1,6 +1,6 @@
 """Graph rewriting: the traversals that passes are built on, generic simplifications, and loop analysis."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from localneuron.errors import Source
@@ -14,6 +14,8 @@ from localneuron.graph.types import TensorType, is_narrow_float
 Rule = Callable[[Node], Node | Sequence[Node] | None]
 
 _MATMUL = DotDims((), (), (1,), (0,))
+_PEEPHOLES = frozenset({"broadcast_in_dim", "convert", "divide", "multiply", "reshape", "transpose"})
+_SINGULAR = ops.COLLECTIVES | {"custom_call", "optimization_barrier", "parameter", "rng"}  # Never merged.
 
 
 def attribute_to(source: Source | None, nodes: Iterable[Node]) -> None:
@@ -27,18 +29,27 @@ def attribute_to(source: Source | None, nodes: Iterable[Node]) -> None:
 
 
 def rebuild(
-    graph: Graph, arguments: Sequence[Node], build: Callable[[Node, list[Node]], Node | Sequence[Node]]
+    graph: Graph,
+    arguments: Sequence[Node],
+    build: Callable[[Node, list[Node]], Node | Sequence[Node]],
+    only: Container[Node] | None = None,
 ) -> list[Node]:
     """The outputs of `graph` on `arguments`, where `build(node, new_operands)` makes each node anew.
 
-    New nodes take the source of the node that they replace.
+    New nodes take the source of the node that they replace. With `only`, the other nodes are copied.
     """
     new: dict[Node, Any] = dict(zip(graph.inputs, arguments, strict=True))
+    new_of = new.__getitem__
     for node in graph.nodes:
         if node.op == "result":
             new[node] = new[node.operands[0]][node.attrs["index"]]
             continue
-        built = build(node, [new[operand] for operand in node.operands])
+        if only is not None and node not in only:
+            operands = tuple(map(new_of, node.operands))
+            copy = Node(node.op, operands, node.type, node.attrs, node.regions, node.source)
+            new[node] = copy.results() if type(node.type) is tuple else copy
+            continue
+        built = build(node, list(map(new_of, node.operands)))
         if isinstance(built, Node) and type(built.type) is type(node.type) is TensorType:
             new[node] = built
             if built.source is None:
@@ -50,16 +61,22 @@ def rebuild(
     return [new[output] for output in graph.outputs]
 
 
-def rewrite(graph: Graph, rule: Rule, *, deep: bool = True) -> Graph:
-    """Apply `rule` to each node in program order, and inside loops unless `deep` is off."""
+def rewrite(graph: Graph, rule: Rule, *, deep: bool = True, of: Container[str] | None = None) -> Graph:
+    """Apply `rule` to each node in program order, and inside loops unless `deep` is off.
+
+    If the rule changes only the operators named in `of`, saying so is faster.
+    """
 
     def build(node: Node, operands: list[Node]) -> Node | Sequence[Node]:
-        regions = tuple(rewrite(r, rule) for r in node.regions) if deep and node.op == "while" else None
-        copy = node.clone(operands, regions=regions)
+        regions = node.regions
+        if regions and deep and node.op == "while":
+            regions = tuple(rewrite(region, rule, of=of) for region in regions)
+        copy = Node(node.op, operands, node.type, node.attrs, regions, node.source)
         replacement = rule(copy)
         return copy if replacement is None else replacement
 
-    return Graph(graph.inputs, rebuild(graph, graph.inputs, build))
+    only = None if of is None else {node for node in graph.nodes if node.op in of or node.regions}
+    return graph if only == set() else Graph(graph.inputs, rebuild(graph, graph.inputs, build, only))
 
 
 def substitute(graph: Graph, inputs: Sequence[Node], replacements: Mapping[Node, Node]) -> Graph:
@@ -75,15 +92,20 @@ def substitute(graph: Graph, inputs: Sequence[Node], replacements: Mapping[Node,
 
 def apply(graph: Graph, arguments: Sequence[Node], source: Source | None = None) -> list[Node]:
     """Copy the body of `graph` onto `arguments`, with calls inlined. `source` overrides the nodes' own."""
-
-    def build(node: Node, operands: list[Node]) -> Node | list[Node]:
-        if node.op == "call":
-            return apply(node.regions[0], operands, source or node.source)
-        copy = node.clone(operands)
-        copy.source = source or node.source
-        return copy
-
-    return rebuild(graph, arguments, build)
+    new: dict[Node, Any] = dict(zip(graph.inputs, arguments, strict=True))
+    new_of = new.__getitem__
+    for node in graph.nodes:
+        op, operands, at = node.op, tuple(map(new_of, node.operands)), source or node.source
+        if op == "result":
+            new[node] = operands[0][node.attrs["index"]]
+        elif op == "call":
+            results = apply(node.regions[0], operands, at)
+            attribute_to(node.source, results)
+            new[node] = results if type(node.type) is tuple else results[0]
+        else:
+            copy = Node(op, operands, node.type, node.attrs, node.regions, at)
+            new[node] = copy.results() if type(node.type) is tuple else copy
+    return list(map(new_of, graph.outputs))
 
 
 def inline(graph: Graph) -> Graph:
@@ -94,6 +116,8 @@ def _peephole(node: Node) -> Node:
     """Build `node` again through `ops`, which merges it with its operand where it can."""
     x = node.operands[0] if node.operands else node
     match node.op:
+        case "broadcast_in_dim" if x.op != "broadcast_in_dim" and not x.type.shape and node.size != 1:
+            return node
         case "reshape":
             return ops.reshape(x, node.shape)
         case "transpose":
@@ -114,8 +138,9 @@ def simplify(graph: Graph) -> Graph:
     known: dict[Hashable, Node] = {}
 
     def rule(node: Node) -> Node:
-        node = _peephole(node)
-        if node.op in ("optimization_barrier", "parameter", "rng") or ops.is_runtime_op(node):
+        if node.op in _PEEPHOLES:
+            node = _peephole(node)
+        if node.op in _SINGULAR and (node.op != "custom_call" or ops.is_kernel(node)):
             return node
         return known.setdefault((node.op, node.operands, node.type, *node.attrs.items(), node.regions), node)
 
@@ -139,11 +164,16 @@ def _transposed_product(node: Node, graph: Graph, outputs: set[Node], new: dict[
 def fold_transposed_products(graph: Graph) -> Graph:
     """Turn the transpose of a matmul into a matmul of transposes, as for a linear layer's weight gradient."""
     outputs, new = set(graph.outputs), {x: x for x in graph.inputs}
+    new_of = new.__getitem__
     for node in graph.nodes:
         is_transpose = node.op == "transpose" and node.rank == 2
         folded = _transposed_product(node.operands[0], graph, outputs, new) if is_transpose else None
-        new[node] = node.clone([new[x] for x in node.operands]) if folded is None else folded
-        attribute_to(node.source, [new[node]])
+        if folded is None:
+            operands = tuple(map(new_of, node.operands))
+            new[node] = Node(node.op, operands, node.type, node.attrs, node.regions, node.source)
+        else:
+            attribute_to(node.source, [folded])
+            new[node] = folded
     return Graph(graph.inputs, [new[x] for x in graph.outputs])
 
 

@@ -2,12 +2,14 @@
 
 import struct
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 
 Value = int | float | str | bytes | None
 
 
-def _varint(number: int) -> bytes:
+@lru_cache(maxsize=2**16)
+def varint(number: int) -> bytes:
     number &= 2**64 - 1
     out = bytearray()
     while number > 0x7F:
@@ -22,11 +24,16 @@ def field(number: int, value: Value) -> bytes:
     if value is None:
         return b""
     if isinstance(value, int):
-        return _varint(number << 3) + _varint(value)
+        return varint(number << 3) + varint(value)
     if isinstance(value, float):
-        return _varint(number << 3 | 1) + struct.pack("<d", value)
+        return varint(number << 3 | 1) + struct.pack("<d", value)
     data = value.encode(errors="backslashreplace") if isinstance(value, str) else value
-    return _varint(number << 3 | 2) + _varint(len(data)) + data
+    return varint(number << 3 | 2) + varint(len(data)) + data
+
+
+def packed(number: int, values: Iterable[int]) -> bytes:
+    """Encode a repeated field of integers."""
+    return field(number, b"".join(map(varint, values)) or None)
 
 
 def message(fields: dict[int, Value]) -> bytes:

@@ -21,7 +21,7 @@ from localneuron.compiler.neff import header, read, write
 from localneuron.compiler.pipeline import compile_program, reporting
 from localneuron.compiler.program import Program
 from localneuron.errors import LocalNeuronError, Source
-from localneuron.graph import mlir, portable, printer
+from localneuron.graph import hlo, portable
 from localneuron.settings.torch_compile import NEFF_CACHE_DIR
 from localneuron.stored import MALFORMED
 from localneuron.targets import releases
@@ -67,7 +67,7 @@ class Request:
 
     @cached_property
     def hlo(self) -> bytes:
-        return mlir.to_hlo(printer.to_text(self.program.graph, aliases=self.aliases))
+        return hlo.write_quickly(self.program.graph, self.aliases)
 
     def compile(self, name: str) -> bytes:
         """Compile the graph, and return the bytes of its NEFF."""

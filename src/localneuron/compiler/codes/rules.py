@@ -1,6 +1,7 @@
 """The rules that the compiler holds operators and types to. To add one, add a row to `RULES`.
 
-A rule is about what the real framework hands to the real compiler. Our lowerings of PyTorch's operators use
+A rule may look only at a node's form (see `graph/forms.py`), and at the operator that its source names.
+It is about what the real framework hands to the real compiler. Our lowerings of PyTorch's operators use
 the same StableHLO operators for other ends, so a rule names the PyTorch operators that it concerns.
 """
 
@@ -13,7 +14,7 @@ from localneuron.compiler import codes
 from localneuron.compiler.codes import Code, indices, is_from_torch
 from localneuron.compiler.flags import FP8_FLAG, Options
 from localneuron.compiler.program import Outcome, Program, Remark, Role
-from localneuron.graph import ops
+from localneuron.graph import forms, ops
 from localneuron.graph.ir import Node
 from localneuron.graph.types import finite_range, is_float, is_integer, itemsize
 
@@ -462,10 +463,16 @@ def remarks(program: Program, options: Options) -> Iterator[tuple[Node, Remark]]
         for i in program.indices(Role.WEIGHT)
         if parameters[i].name in program.weights and is_integer(graph.inputs[i].dtype)
     }
-    for node in (*graph.walk(), *(x for x in graph.outputs if x.op == "parameter")):
-        for rule in RULES:
-            if (not rule.operators or node.op in rule.operators) and rule.matches(node, options):
-                yield node, _of_rule(rule, node, options)
+
+    def broken(node: Node) -> list[Rule]:
+        return [x for x in RULES if (not x.operators or node.op in x.operators) and x.matches(node, options)]
+
+    def is_suspect(node: Node) -> object:
+        return node.op in ("gather", "scatter") or broken(node) or _of_downcast(node, options)
+
+    for node in (*forms.matching(graph, is_suspect), *(x for x in graph.outputs if x.op == "parameter")):
+        for rule in broken(node):
+            yield node, _of_rule(rule, node, options)
         if node.op in ("gather", "scatter") and (remark := _of_indices(node, options, known)):
             yield node, remark
         if remark := _of_downcast(node, options):

@@ -63,10 +63,12 @@ def _members(compiled: Compiled) -> dict[str, Sequence[Chunk]]:
         **({"remarks": compiled.program.remarks} if compiled.program.remarks else {}),
     }
     table, weights = _tensors(compiled.program)
+    # One tensor to a line, since Python indents JSON ten times as slowly as it writes it.
+    rows = ",\n".join(f"{json.dumps(name)}: {json.dumps(entry)}" for name, entry in table.items())
     return {
         archive.MANIFEST: _json(manifest),
         archive.GRAPHS: _json({"graphs": [{"name": "sg00", "definition": archive.TENSORS}]}),
-        archive.TENSORS: _json({"var": table}),
+        archive.TENSORS: [f'{{"var": {{\n{rows}\n}}}}'.encode()],
         archive.GRAPH: [portable.write(compiled.program.graph)],
         archive.MEMORY: _json(asdict(compiled.memory)),
         archive.SCHEDULE: _json(asdict(compiled.schedule)),

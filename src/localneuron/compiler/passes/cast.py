@@ -127,7 +127,7 @@ def auto_cast(program: Program, options: Options) -> Program:
     graph = program.graph
     if options.relayout_type:
         graph = _cast_transposes(program, CAST_FORMATS[options.relayout_type])
-    return program.with_graph(rewrite(graph, rule))
+    return program.with_graph(rewrite(graph, rule, of=ops.MATRIX))
 
 
 def saturate(program: Program, options: Options) -> Program:
@@ -144,7 +144,7 @@ def saturate(program: Program, options: Options) -> Program:
     def rule(node: Node) -> Node | None:
         return node.clone([saturated(x) for x in node.operands]) if node.op in ops.MATRIX else None
 
-    return program.with_graph(rewrite(program.graph, rule))
+    return program.with_graph(rewrite(program.graph, rule, of=ops.MATRIX))
 
 
 differences.Matched(

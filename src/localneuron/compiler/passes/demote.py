@@ -10,7 +10,7 @@ from localneuron.compiler.passes import hazards
 from localneuron.compiler.passes.hazards import HAZARD, Hazard
 from localneuron.compiler.program import Program
 from localneuron.errors import Source
-from localneuron.graph import ops
+from localneuron.graph import forms, ops
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.printer import MARK_PREFIX
 from localneuron.graph.rewrite import attribute_to, rebuild
@@ -77,6 +77,9 @@ class _Demotion:
     def is_wide(self, node: Node) -> bool:
         return any(type.dtype in self._types for type in node.result_types)
 
+    def concerns(self, node: Node) -> bool:
+        return node.op in _READS_BITS or node.op == "convert" or bool(node.regions) or self.is_wide(node)
+
     def narrowed(self, x: Node) -> Node:
         if x.dtype != "i64" or not self._marks:
             return ops.convert(x, self._narrow(x.type).dtype)
@@ -102,11 +105,11 @@ class _Demotion:
 
 def without_64_bits(program: Program, options: Options) -> Program:
     graph, demotion = program.graph, _Demotion(options)
-    if not any(map(demotion.is_wide, (*graph.inputs, *graph.walk()))):
+    if not any(map(demotion.is_wide, graph.inputs)) and not forms.has(graph, demotion.is_wide):
         return program
     inputs = [demotion.narrowed(parameter) for parameter in graph.inputs]
     for parameter, narrowed in zip(graph.inputs, inputs, strict=True):
         attribute_to(next((user.source for user in graph.users[parameter]), None), [narrowed])
-    results = rebuild(graph, inputs, demotion.build)
+    results = rebuild(graph, inputs, demotion.build, set(forms.matching(graph, demotion.concerns)))
     outputs = [ops.convert(new, old.dtype) for new, old in zip(results, graph.outputs, strict=True)]
     return program.with_graph(Graph(graph.inputs, outputs))

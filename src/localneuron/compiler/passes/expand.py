@@ -96,7 +96,7 @@ def expand(program: Program, options: Options) -> Program:
             else expanded(node)
         )
 
-    return program.with_graph(rewrite(program.graph, rule))
+    return program.with_graph(rewrite(program.graph, rule, of={"custom_call"}))
 
 
 def _complex_view(call: Node) -> Node | None:
@@ -115,7 +115,6 @@ def _complex_view(call: Node) -> Node | None:
 
 def expand_complex_views(program: Program, options: Options) -> Program:
     """Expand PyTorch's `conj`, `view_as_real` and `view_as_complex`, once they are known to be legal."""
-    has_views = options.release.compiles_complex64 and any(
-        node.op == "custom_call" for node in program.graph.walk()
-    )
-    return program.with_graph(rewrite(program.graph, _complex_view)) if has_views else program
+    if not options.release.compiles_complex64:
+        return program
+    return program.with_graph(rewrite(program.graph, _complex_view, of={"custom_call"}))

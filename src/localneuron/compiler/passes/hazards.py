@@ -146,11 +146,12 @@ def _hazard(node: Node, graph: Graph, options: Options) -> Hazard | None:
 
 def mark_faults(program: Program, options: Options) -> Program:
     graph = program.graph
-    found = {node: hazard for node in graph.nodes if (hazard := _hazard(node, graph, options))}
+    watched = (node for node in graph.nodes if node.op in ("add", "divide", "or", "reduce"))
+    found = {node: hazard for node in watched if (hazard := _hazard(node, graph, options))}
     if options.uses_neuron_cc or not found:
         return program
 
     def build(node: Node, operands: list[Node]) -> Node:
-        return node.clone(operands, None, None, **({HAZARD: found[node].value} if node in found else {}))
+        return node.clone(operands, None, None, **{HAZARD: found[node].value})
 
-    return program.with_graph(Graph(graph.inputs, rebuild(graph, graph.inputs, build)))
+    return program.with_graph(Graph(graph.inputs, rebuild(graph, graph.inputs, build, only=found)))

@@ -5,7 +5,7 @@ from localneuron.compiler.codes.rules import downcast_kind, is_asked
 from localneuron.compiler.flags import Options
 from localneuron.compiler.passes.hazards import HAZARD, Hazard
 from localneuron.compiler.program import Program
-from localneuron.graph import collectives, ops
+from localneuron.graph import collectives, forms, ops
 from localneuron.graph.ir import Node
 from localneuron.graph.printer import MARK_PREFIX
 from localneuron.graph.rewrite import rewrite
@@ -23,7 +23,7 @@ _DOWNCAST = f"{MARK_PREFIX}downcast"
 
 def mark_downcasts(program: Program, options: Options) -> Program:
     """Mark the operators that have no datapath for their integers, while those still have their own width."""
-    if options.uses_neuron_cc or not any(downcast_kind(node, options) for node in program.graph.walk()):
+    if options.uses_neuron_cc or not forms.has(program.graph, lambda node: downcast_kind(node, options)):
         return program
 
     def rule(node: Node) -> Node | None:
@@ -90,6 +90,6 @@ def saturate_narrowing(program: Program, options: Options) -> Program:
         return program
     return (
         program.with_graph(rewrite(program.graph, rule))
-        if any(map(narrows, program.graph.walk()))
+        if any(node.op == "convert" and narrows(node) for node in program.graph.walk())
         else program
     )

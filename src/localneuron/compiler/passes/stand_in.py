@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from localneuron.compiler.flags import current_release
 from localneuron.compiler.refusals import Refusal, refusal_of
-from localneuron.graph import ops
+from localneuron.graph import forms, ops
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.rewrite import apply, rewrite
 from localneuron.graph.types import is_complex, is_float
@@ -69,7 +69,7 @@ def with_stand_ins(graph: Graph, report: Callable[[Node, Refusal], None]) -> Gra
 
     A sort and a branch keep their values, and a loop runs once. Any other refused operator gives zeros.
     """
-    refused = {node: refusal for node in graph.walk() if (refusal := refusal_of(node))}
+    refused = {node: refusal for node in forms.matching(graph, refusal_of) if (refusal := refusal_of(node))}
     if not refused:
         return graph
     for node, refusal in refused.items():
