@@ -5,19 +5,22 @@ because TorchScript keeps only the text of an error that passes through it.
 """
 
 import importlib.util
+import itertools
 import linecache
 import os
 import sys
 import sysconfig
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import cache
 from types import FrameType
 from typing import NamedTuple
 
 from localneuron.masking import mask_code
+
+_MOST_LISTED, _LONGEST_LISTED = 20, 500
 
 
 class Source(NamedTuple):
@@ -151,6 +154,13 @@ def note(verdict: str, cause: str, fix: str = "", source: Source | None = None) 
     if fix:
         lines.append(f"  fix:   {fix}")
     return "\n".join(lines)
+
+
+def listing(lines: Collection[str]) -> str:
+    """Format the first few lines as a list under a note's cause."""
+    shown = [line[:_LONGEST_LISTED] for line in itertools.islice(lines, _MOST_LISTED)]
+    shown += [f"and {len(lines) - _MOST_LISTED} more"] * (len(lines) > _MOST_LISTED)
+    return "".join(f"\n         {line}" for line in shown)
 
 
 class LocalNeuronError(Exception):

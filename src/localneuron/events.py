@@ -143,8 +143,6 @@ class Demand(NamedTuple):
     nbytes: int  # In all.
 
 
-Detail = Built | Launch | Recorded | Sync | Refused | Recompile | GraphBreak | Usage | Demand
-
 # The life of a simulation. Only those who subscribe to these types get them.
 
 

@@ -5,15 +5,18 @@ import fcntl
 import mmap
 import os
 import posix
+import signal
 import struct
 import sys
 import tempfile
+import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 
 IS_LINUX = sys.platform == "linux"
 
 _MAP_NORESERVE = 0x4000  # Python names it only from 3.13. macOS never reserves.
+_SI_KERNEL = 0x80
 _PATH_MAX = 1024  # Of macOS.
 
 
@@ -46,6 +49,19 @@ def is_in_foreground() -> bool:
     with suppress(OSError), open("/dev/tty") as terminal:
         return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
     return False
+
+
+def next_signal(blocked: Collection[int]) -> tuple[int, bool] | None:
+    """Wait briefly for a signal or a child's end. Return the signal, and whether the terminal sent it."""
+    if hasattr(signal, "sigtimedwait"):
+        found = signal.sigtimedwait([*blocked, signal.SIGCHLD], 0.2)
+        if found is None or found.si_signo == signal.SIGCHLD:
+            return None
+        return found.si_signo, found.si_code == _SI_KERNEL
+    if pending := signal.sigpending().intersection(blocked):  # macOS does not name the sender.
+        return signal.sigwait(pending), is_in_foreground()
+    time.sleep(0.02)
+    return None
 
 
 def initial_environment(pid: int) -> dict[str, str]:

@@ -25,7 +25,7 @@ from localneuron.cli.run import (
     under_release,
 )
 from localneuron.errors import InputError
-from localneuron.files import atomic_write
+from localneuron.files import write_text
 from localneuron.targets import releases
 
 Protect = Callable[[Sequence[str], Sequence[str]], AbstractContextManager[Any]]
@@ -112,11 +112,6 @@ def baseline_of(path: str | None, is_updating: bool) -> Baseline | None:
     return Baseline(path, is_updating) if path else None
 
 
-def write(path: str, content: str) -> None:
-    with atomic_write(path) as file:
-        file.write(content.encode(errors="backslashreplace"))
-
-
 def _as_json(report: dict[str, Any]) -> str:
     return json.dumps(report, indent=1) + "\n"
 
@@ -199,9 +194,9 @@ class _Checker:
         try:
             for path, render in ((args.json, _as_json), (args.html, page)):
                 if path:
-                    write(path, render(report))
+                    write_text(path, render(report))
             if args.sarif:
-                write(args.sarif, annotations.sarif(annotated))
+                write_text(args.sarif, annotations.sarif(annotated))
             yield lines
         finally:
             lines += annotations.workflow_commands(annotated) if args.github else ()

@@ -14,6 +14,7 @@ from localneuron.analysis.check import budgets, finding
 from localneuron.cli import check
 from localneuron.cli.run import RELEASE_HELP, instance_names, release_name, under_release
 from localneuron.errors import InputError, SettingError
+from localneuron.files import write_text
 from localneuron.runtime_log import printable
 from localneuron.simulations import current_simulation, follow_journal_setting
 from localneuron.targets import releases
@@ -102,7 +103,7 @@ class _Outputs:
         if self._sarif:
             from localneuron.analysis.check import annotations
 
-            check.write(self._sarif, annotations.sarif(self._annotations.values()))
+            write_text(self._sarif, annotations.sarif(self._annotations.values()))
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if _option(self._config, "github"):

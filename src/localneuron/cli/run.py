@@ -5,7 +5,6 @@ import os
 import signal
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
@@ -19,7 +18,6 @@ from localneuron.targets.instances import INSTANCE_TYPES
 
 _FORWARDED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 _KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
-_SI_KERNEL = 0x80
 RELEASE_HELP = (
     f"the release of the Neuron SDK: {releases.FIRST.name} to {releases.LATEST.name}, or latest "
     f"(default: ${settings.RELEASE.name}, else {releases.FIRST.name})"
@@ -143,23 +141,10 @@ def _spawn_and_wait(
     handlers = {number: signal.signal(number, lambda n, _: receive(n, False)) for number in _FORWARDED}
     try:
         while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
-            if received := _next_signal():
+            if received := system.next_signal(_FORWARDED):
                 receive(*received)
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
     status = os.waitstatus_to_exitcode(ended[1])
     return status if status >= 0 else 128 - status
-
-
-def _next_signal() -> tuple[int, bool] | None:
-    """Wait briefly for a signal to forward. Return its number, and whether the terminal sent it."""
-    if hasattr(signal, "sigtimedwait"):
-        found = signal.sigtimedwait([*_FORWARDED, signal.SIGCHLD], 0.2)
-        if found is None or found.si_signo == signal.SIGCHLD:
-            return None
-        return found.si_signo, found.si_code == _SI_KERNEL
-    if pending := signal.sigpending().intersection(_FORWARDED):  # macOS does not name the sender.
-        return signal.sigwait(pending), system.is_in_foreground()
-    time.sleep(0.02)
-    return None

@@ -8,7 +8,7 @@ from dataclasses import asdict, fields
 from localneuron.analysis.prices import read_prices
 from localneuron.analysis.sizing.job import RECOMPUTE, STACKS, Job
 from localneuron.cli.run import add_release_option, under_release
-from localneuron.files import atomic_write
+from localneuron.files import write_text
 from localneuron.runtime_log import printable
 
 FORMAT_VERSION = 2
@@ -134,11 +134,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--html", metavar="FILE", help="write a page with throughput and cost against latency")
 
 
-def _write(path: str, text: str) -> None:
-    with atomic_write(path) as file:
-        file.write(text.encode(errors="backslashreplace"))
-
-
 def run(args: argparse.Namespace) -> int:
     # Bad arguments and files are refused before PyTorch is imported.
     from localneuron.analysis.sizing import page, report, sources
@@ -165,8 +160,8 @@ def run(args: argparse.Namespace) -> int:
             "compare": [{**rival._asdict(), "cost_per_million": rival.cost_per_million} for rival in rivals],
             "rows": [asdict(row) for row in plan.rows],
         }
-        _write(args.json, f"{json.dumps(stored, indent=1)}\n")
+        write_text(args.json, f"{json.dumps(stored, indent=1)}\n")
     if args.html:
-        _write(args.html, page.page(plan, args.model, rivals))
+        write_text(args.html, page.page(plan, args.model, rivals))
     print("\n".join(map(printable, report.lines(plan, args.model, rivals, args.all))))
     return 0

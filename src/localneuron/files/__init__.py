@@ -2,7 +2,7 @@
 
 from localneuron.files.reading import parse_object, read_text
 from localneuron.files.update import atomic_update, leaves, named, read_consistently
-from localneuron.files.writing import atomic_write, is_url, make_folder, require_local
+from localneuron.files.writing import atomic_write, is_url, make_folder, require_local, write_text
 
 __all__ = [
     "atomic_update",
@@ -15,4 +15,5 @@ __all__ = [
     "read_consistently",
     "read_text",
     "require_local",
+    "write_text",
 ]

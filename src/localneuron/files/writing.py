@@ -113,6 +113,12 @@ def atomic_write(path: FilePath) -> Iterator[BinaryIO]:
             os.replace(partial, target)
 
 
+def write_text(path: FilePath, text: str) -> None:
+    """Write UTF-8 atomically. What it cannot hold, such as the stray bytes of a file's name, is escaped."""
+    with atomic_write(path) as file:
+        file.write(text.encode(errors="backslashreplace"))
+
+
 def make_folder(path: FilePath) -> Path:
     with explained(path):
         (folder := Path(path)).mkdir(parents=True, exist_ok=True)

@@ -303,8 +303,7 @@ class _Occupancy:
                     cause=f"here they take {peak:,} bytes of each partition, which has "
                     f"{self._capacities[space]:,}. At best the compiler spills them, which is slow",
                     fix="Use smaller tiles, or finish with each tile before the next ones are written. To "
-                    "time "
-                    f"the kernel with its spills, set {NKI_STRICT.name}=0.",
+                    f"time the kernel with its spills, set {NKI_STRICT.name}=0.",
                     source=source,
                 )
             elif peak > self._capacities[space]:

@@ -79,10 +79,8 @@ def main(folder: str, program: str, *command: str) -> None:
             )
             sys.exit(126)
     os.environ[settings.OVERLAY.name] = folder
-    for number in (
-        signal.SIGPIPE,
-        signal.SIGXFSZ,
-    ):  # Python ignores these, and the command would inherit that.
+    # Python ignores these, and the command would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:
         os.execvp(program, command)

@@ -52,8 +52,7 @@ DRY_WORKERS = Setting(
     "a number of workers",
     4,
     "The most workers that `torchrun` starts on a node under `check --dry` with native PyTorch. Of more, "
-    "only "
-    "the first and the last run.",
+    "only the first and the last run.",
 )
 DRY_SAMPLED = switch("LOCALNEURON_DRY_SAMPLED", "Set in those two workers.")
 CONCATENATION = switch("TORCH_NEURONX_ENABLE_CONCATENATION", "Fuses eager operators. It is ignored.")

@@ -15,7 +15,7 @@ from localneuron.analysis.units import in_bytes
 from localneuron.cli.command import add_version_argument, run_command, whole_number
 from localneuron.cli.workers import take_cores
 from localneuron.errors import DeviceError, InputError
-from localneuron.files import atomic_write, read_text
+from localneuron.files import read_text, write_text
 from localneuron.simulations import current_simulation
 from localneuron.targets import releases
 
@@ -247,8 +247,7 @@ def _run(args: argparse.Namespace) -> int:
         )
     if args.report_to_json_file:
         report = {"results": results, "config": vars(args), "figures": "predicted"}
-        with atomic_write(args.report_to_json_file) as file:
-            file.write(json.dumps(report, indent=2).encode())
+        write_text(args.report_to_json_file, json.dumps(report, indent=2))
     if errors:
         print(f"{errors} errors found - test failed")
     return 1 if errors else 0

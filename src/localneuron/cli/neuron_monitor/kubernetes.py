@@ -12,7 +12,7 @@ from localneuron.cli.command import run_command
 from localneuron.cli.neuron_monitor import samples
 from localneuron.cli.neuron_monitor.samples import Table
 from localneuron.errors import HostError, InputError
-from localneuron.files import atomic_write
+from localneuron.files import write_text
 from localneuron.graph import wire
 from localneuron.simulations import current_simulation
 
@@ -98,7 +98,6 @@ def _run(args: argparse.Namespace) -> int:
         if (now := time.monotonic()) - last >= args.period or not info:
             per_device = report["neuron_hardware_info"].get("neuroncore_per_device_count", 0)
             info, last = {"period": now - last, **_look_up(args.socket, per_device)}, now
-            with atomic_write(_shared_pods_file()) as file:
-                file.write(json.dumps(info).encode())
+            write_text(_shared_pods_file(), json.dumps(info))
         print(json.dumps(report | {KEY: info}, separators=(",", ":")), flush=True)
     return 0

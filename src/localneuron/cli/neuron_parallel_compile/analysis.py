@@ -13,7 +13,7 @@ from localneuron.compiler.cache.log import tagged
 from localneuron.compiler.codes import rules
 from localneuron.compiler.passes.expand import expand
 from localneuron.compiler.program import Outcome
-from localneuron.files import atomic_write, make_folder
+from localneuron.files import make_folder, write_text
 from localneuron.graph.ir import Node
 from localneuron.graph.types import TensorType
 from localneuron.targets import releases
@@ -99,6 +99,5 @@ def write_report(entries: Sequence[Entry], folder: Path, with_hlo: bool) -> None
     report, path = _report(entries, with_hlo), make_folder(folder.absolute()) / "result.json"
     if path.exists():
         analysis_log.info("Removing existing report %s", path)
-    with atomic_write(path) as file:
-        file.write(f"{json.dumps(report, indent=4)}\n".encode())
+    write_text(path, f"{json.dumps(report, indent=4)}\n")
     analysis_log.info("Model analysis completed. Report - %s", path)

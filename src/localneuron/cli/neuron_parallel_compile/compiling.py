@@ -25,7 +25,7 @@ from localneuron.compiler.cache.log import cache_log, tagged, wrapper_log
 from localneuron.device.artifact import Artifact
 from localneuron.device.model import Weights
 from localneuron.errors import LocalNeuronError
-from localneuron.files import atomic_write
+from localneuron.files import write_text
 from localneuron.frontends import trial
 from localneuron.host import xla
 from localneuron.host.executables import ExecutableCache
@@ -226,6 +226,5 @@ def _print_summary(outcomes: Mapping[Entry, Sequence[Outcome]], started: float) 
     log.info("Total successful compilations: %d", counts[True])
     log.info("Total failed compilations: %d", counts[False])
     if with_times:
-        with atomic_write(time.strftime("neuron_parallel_compile_results_%Y-%m-%d-%H-%M-%S.json")) as file:
-            file.write(f"{text}\n".encode())
+        write_text(time.strftime("neuron_parallel_compile_results_%Y-%m-%d-%H-%M-%S.json"), f"{text}\n")
     return counts[False]

@@ -19,7 +19,7 @@ from localneuron.compiler.flags import Options, split
 from localneuron.compiler.inf1 import flags
 from localneuron.compiler.inf1.flags import IoConfig, usage_error
 from localneuron.compiler.program import Program, Role
-from localneuron.errors import user_source
+from localneuron.errors import listing, user_source
 from localneuron.frontends.common import compile_neff
 from localneuron.frontends.mxnet import params, symbol
 from localneuron.frontends.mxnet.executor import Arrays, Symbol, as_arrays, as_input, as_symbol
@@ -35,7 +35,6 @@ from localneuron.frontends.mxnet.symbol import (
     Graph,
     Node,
     invalid,
-    listing,
 )
 from localneuron.graph.types import TensorType
 from localneuron.settings.inf1 import SUBGRAPH_INFO

@@ -14,8 +14,8 @@ from localneuron.compiler.pipeline import run_passes
 from localneuron.compiler.program import Role
 from localneuron.device.artifact import Artifact
 from localneuron.device.model import AUTOMATIC, Weights
-from localneuron.errors import DeviceError, DeviceValueError
-from localneuron.files import atomic_update, atomic_write, read_consistently
+from localneuron.errors import DeviceError, DeviceValueError, listing
+from localneuron.files import atomic_update, read_consistently, write_text
 from localneuron.frontends.common import model_for
 from localneuron.frontends.mxnet import params, symbol
 from localneuron.frontends.mxnet.programs import Part, lowered, parts_of, read_variables, type_of
@@ -27,7 +27,6 @@ from localneuron.frontends.mxnet.symbol import (
     Graph,
     Node,
     invalid,
-    listing,
 )
 from localneuron.host import xla
 from localneuron.host.checks import Checked
@@ -183,8 +182,7 @@ class Symbol(symbol.Graph):
         return Executor(self, ctx, {**args, **(aux_states or {})})
 
     def save(self, path: Prefix) -> None:
-        with atomic_write(path) as file:
-            file.write(self.tojson().encode())
+        write_text(path, self.tojson())
 
 
 def as_symbol(given: Any) -> Symbol:

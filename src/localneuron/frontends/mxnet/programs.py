@@ -9,12 +9,12 @@ import numpy as np
 from localneuron.compiler.inf1.flags import MAX_ELEMENTS, MAX_RANK
 from localneuron.compiler.inf1.segments import segments
 from localneuron.compiler.program import Parameter, Program, Role
-from localneuron.errors import NotBuiltError, Source
+from localneuron.errors import NotBuiltError, Source, listing
 from localneuron.frontends.mxnet import symbol
 from localneuron.frontends.mxnet.lowerings import LOWERINGS
 from localneuron.frontends.mxnet.lowerings.layers import LOSSES
 from localneuron.frontends.mxnet.lowerings.registry import Attributes, Unbuilt, require
-from localneuron.frontends.mxnet.symbol import VARIABLE, Entry, invalid, listing
+from localneuron.frontends.mxnet.symbol import VARIABLE, Entry, invalid
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node, reachable
 from localneuron.graph.types import ELEMENT_TYPES, TensorType

@@ -14,17 +14,11 @@ from localneuron.errors import InputError
 from localneuron.files import parse_object, read_text
 
 _EXPORT_AGAIN = "Export the model again, with HybridBlock.export or mx.model.save_checkpoint."
-_MOST_NAMED = 20
 
 
 def invalid(what: str, cause: str, fix: str = _EXPORT_AGAIN) -> CompileError:
     """The error for a model file that cannot be used."""
     return GraphError(f"Invalid MXNet {what}", cause=cause, fix=fix).of_inf1()
-
-
-def listing(lines: list[str]) -> str:
-    more = [f"and {len(lines) - _MOST_NAMED} more"] * (len(lines) > _MOST_NAMED)
-    return "".join(f"\n         {line[:200]}" for line in [*lines[:_MOST_NAMED], *more])
 
 
 VARIABLE, SUBGRAPH = "null", "_neuron_subgraph_op"

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from localneuron import differences
+from localneuron import differences, errors
 from localneuron.compiler import operators, refusals
 from localneuron.compiler.flags import Options
 from localneuron.compiler.inf1.segments import segments
@@ -121,7 +121,6 @@ Chooser = Callable[[NodeDef], bool]
 
 INF1_OPERATORS = operators.INF1_TENSORFLOW | operators.INF1_TENSORFLOW_2
 _HEAVY = ("MatMul", "Conv", "Einsum")  # Parts of the names of the operators that are worth a transfer.
-_MAX_LISTED = 12
 
 
 class Placement(NamedTuple):
@@ -129,7 +128,7 @@ class Placement(NamedTuple):
     unsupported: dict[str, str]  # For each node that cannot run on a core, why.
 
 
-class Wishes(NamedTuple):
+class Overrides(NamedTuple):
     """What the caller of `saved_model.compile` asks of the partition."""
 
     on_cpu: frozenset[str] = frozenset()  # Names of nodes.
@@ -137,7 +136,7 @@ class Wishes(NamedTuple):
     least_operations: int | None = None  # Of a subgraph.
 
 
-NO_WISHES = Wishes()
+NO_OVERRIDES = Overrides()
 
 
 def is_operation(node: NodeDef) -> bool:
@@ -205,28 +204,30 @@ def place(
     options: Options,
     chooser: Chooser | None = None,
     keep_all: bool = False,
-    wishes: Wishes = NO_WISHES,
+    overrides: Overrides = NO_OVERRIDES,
 ) -> Placement:
     """Partition the graph. Without `chooser` or `keep_all`, subgraphs with little work stay on the CPU."""
     operations = [node for node in frozen.nodes.values() if is_operation(node)]
-    declined = {node.name for node in operations if chooser and not chooser(node)} | wishes.on_cpu
+    declined = {node.name for node in operations if chooser and not chooser(node)} | overrides.on_cpu
     unsupported = unsupported_nodes(
         frozen, INF1_OPERATORS if options.uses_neuron_cc and not chooser else None
     )
-    if wishes.on_device:
+    if overrides.on_device:
         unable = unsupported_nodes(frozen, None)
-        unsupported = {n: why for n, why in unsupported.items() if n in unable or n not in wishes.on_device}
+        unsupported = {
+            n: why for n, why in unsupported.items() if n in unable or n not in overrides.on_device
+        }
     while True:
         on_cpu = declined.union(unsupported)
         constants = constants_of(frozen, on_cpu)
         groups = _groups(frozen, {node.name for node in operations} - on_cpu - constants)
         heavy = [g for g in groups if any(part in frozen.nodes[name].op for name in g for part in _HEAVY)]
         worthwhile = heavy or groups
-        if wishes.least_operations is not None:
-            worthwhile = [g for g in groups if len(g) >= wishes.least_operations]
+        if overrides.least_operations is not None:
+            worthwhile = [g for g in groups if len(g) >= overrides.least_operations]
         subgraphs = []
         for group in groups:
-            if not (chooser or keep_all or group in worthwhile or wishes.on_device.intersection(group)):
+            if not (chooser or keep_all or group in worthwhile or overrides.on_device.intersection(group)):
                 continue
             subgraph = subgraph_of(frozen, set(group), constants)
             try:
@@ -242,9 +243,8 @@ def place(
 def listing(frozen: FrozenGraph, unsupported: Mapping[str, str]) -> str:
     """Format the unsupported nodes for a message, one on each line."""
     lines = []
-    for name, why in list(unsupported.items())[:_MAX_LISTED]:
+    for name, why in unsupported.items():
         source = frozen.sources.get(name)
         place = f" at {source.file}:{source.line}" if source else ""
         lines.append(f"{frozen.nodes[name].op} {name}{place}: {why}")
-    lines += [f"and {more} more"] if (more := len(unsupported) - _MAX_LISTED) > 0 else []
-    return "".join(f"\n         {line}" for line in lines)
+    return errors.listing(lines)

@@ -20,7 +20,7 @@ from localneuron.frontends.tensorflow.frozen import (
     unfed_placeholders,
 )
 from localneuron.frontends.tensorflow.model import Forward
-from localneuron.frontends.tensorflow.placement import Wishes
+from localneuron.frontends.tensorflow.placement import Overrides
 from localneuron.frontends.tensorflow.private import tf
 
 _OLD_CONTROL_FLOW = differences.NotBuilt(
@@ -67,7 +67,7 @@ def compile(
     """
     folder, destination, words = Path(model_dir), Path(new_model_dir), list(map(str, compiler_args or ()))
     options = tracing.TraceOptions(flags.parse(words), words, compiler_workdir, dynamic_batch_size, False)
-    wishes = Wishes(frozenset(no_fuse_ops or ()), frozenset(force_fuse_ops or ()), minimum_segment_size)
+    overrides = Overrides(frozenset(no_fuse_ops or ()), frozenset(force_fuse_ops or ()), minimum_segment_size)
     meta = _meta_graph(folder, tags)
     files.check_destination(folder, destination)
     key = _signature_key(meta, signature_def_key)
@@ -86,7 +86,7 @@ def compile(
         if name in given and spec.shape == np.shape(given[name])
     }
     with private.eager_mode():
-        compiled = tracing.compile_graph(frozen, folder.name, options, values, wishes=wishes)
+        compiled = tracing.compile_graph(frozen, folder.name, options, values, overrides=overrides)
     with files.new_folder(destination) as new:
         _save(frozen, compiled.batch, specs, meta, key, new)
     v1.logging.info("Number of operations in TensorFlow session: %d", len(meta.graph_def.node))

@@ -19,7 +19,7 @@ from localneuron.frontends.common import compile_neff, options_from
 from localneuron.frontends.tensorflow import neuron_op, placement
 from localneuron.frontends.tensorflow.frozen import FrozenGraph, from_function
 from localneuron.frontends.tensorflow.model import AwsNeuronModel, Forward, concrete_function, tensors_in
-from localneuron.frontends.tensorflow.placement import Chooser, Subgraph, Wishes, is_operation
+from localneuron.frontends.tensorflow.placement import Chooser, Overrides, Subgraph, is_operation
 from localneuron.frontends.tensorflow.private import tf
 from localneuron.simulations import current_events
 from localneuron.targets.chips import GiB
@@ -132,11 +132,11 @@ def compile_graph(
     chosen: TraceOptions,
     values: Mapping[str, Any],
     chooser: Chooser | None = None,
-    wishes: Wishes = placement.NO_WISHES,
+    overrides: Overrides = placement.NO_OVERRIDES,
 ) -> CompiledGraph:
     """Replace what can run on a core with NeuronOps, in place. `values` are examples of the inputs."""
     batch = _batch_size(frozen) if chosen.dynamic_batch_size else None
-    subgraphs, unsupported = placement.place(frozen, chosen.compiler, chooser, wishes=wishes)
+    subgraphs, unsupported = placement.place(frozen, chosen.compiler, chooser, overrides=overrides)
     _check_size(chosen, 0, len(subgraphs))
     _report_cpu_nodes(frozen, unsupported)
     operations = {name for name, node in frozen.nodes.items() if is_operation(node)}

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from localneuron.errors import InputError
-from localneuron.files import atomic_update, atomic_write, make_folder, parse_object, read_text
+from localneuron.files import atomic_update, make_folder, parse_object, read_text, write_text
 from localneuron.libraries.neuronperf import VERSION
 
 Index = dict[str, Any]
@@ -54,8 +54,7 @@ def save(model_index: Index, filename: str | None = None, root_dir: str | None =
     folder = make_folder(os.path.dirname(path) or ".")
     configs = [c | {"filename": os.path.relpath(c["filename"], folder)} for c in model_index["model_configs"]]
     stored = model_index | {"model_configs": configs, _FORMAT: FORMAT_VERSION}
-    with atomic_write(path) as file:
-        file.write(json.dumps(stored, indent=4).encode())
+    write_text(path, json.dumps(stored, indent=4))
     return path
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from localneuron.files import atomic_write
+from localneuron.files import write_text
 from localneuron.libraries.neuronperf.runner import PHASES, DeviceWork, Outcome
 from localneuron.runtime_log import printable
 from localneuron.simulations import current_simulation
@@ -131,8 +131,7 @@ def print_reports(
 def _write(reports: Sequence[Report], filename: str | None, suffix: str, text: str) -> str:
     name = re.sub(r"[^\w.-]", "_", str(reports[0].get("model_name") or "model") if reports else "model")[:100]
     filename = str(filename or f"{name}.results-{time.strftime('%Y%m%d-%H%M%S')}{suffix}")
-    with atomic_write(filename) as file:
-        file.write(text.encode(errors="backslashreplace"))
+    write_text(filename, text)
     return filename
 
 

@@ -15,7 +15,7 @@ from localneuron import differences, events
 from localneuron.compiler.errors import CompileError
 from localneuron.compiler.flags import split
 from localneuron.compiler.inf1 import flags
-from localneuron.errors import DeviceError, DeviceValueError
+from localneuron.errors import DeviceError, DeviceValueError, listing
 from localneuron.frontends.torch.inf1 import float16, packed
 from localneuron.frontends.torch.inf1.float16 import Optimization
 from localneuron.frontends.torch.inf1.partitions import (
@@ -79,7 +79,6 @@ differences.Harmless(
 )
 
 MAX_INLINE_BYTES = 2**31 - 1  # Of a protobuf, in which the real compiler gets a sub-graph with its weights.
-_MOST_NAMED = 20
 _UNSUPPORTED, _UNCHOSEN = "Inf1 does not support it", "subgraph_builder_function left it out"
 _WITHOUT_EFFECT = frozenset({"check_inputs", "check_tolerance", "check_trace", "optimize"})
 
@@ -228,16 +227,11 @@ def _reasons(
     return reasons | dict.fromkeys(support.refused, _UNSUPPORTED)
 
 
-def _listing(lines: Collection[str]) -> str:
-    more = [f"and {len(lines) - _MOST_NAMED} more"] * (len(lines) > _MOST_NAMED)
-    return "".join(f"\n         {line}" for line in [*list(lines)[:_MOST_NAMED], *more])
-
-
 def _refuse_unsupported(support: Support) -> dict[OpCall, str]:
     if support.refused:
         raise UnsupportedOperatorError(
             f"Operators are not supported by Neuron: {', '.join(counts_of(support.refused))}",
-            cause=f"fallback is off, and Inf1 lacks{_listing(dict.fromkeys(map(place_of, support.refused)))}",
+            cause=f"fallback is off, and Inf1 lacks{listing(dict.fromkeys(map(place_of, support.refused)))}",
             fix="Pass fallback=True, so that they run on the CPU, or replace them.",
             source=next(iter(support.refused)).source,
         )
@@ -248,7 +242,7 @@ def _nothing_compiled(reasons: Mapping[OpCall, str]) -> DeviceError:
     lines = dict.fromkeys(f"{place_of(op)}: {reason}" for op, reason in reasons.items())
     return NOTHING_COMPILED.error(
         "No operations were successfully partitioned and compiled to neuron for this model - aborting trace!",
-        cause=f"all would run on the CPU{_listing(lines)}" if lines else "no operator reads an input",
+        cause=f"all would run on the CPU{listing(lines)}" if lines else "no operator reads an input",
         fix="Replace those operators, or lower minimum_segment_size.",
     )
 

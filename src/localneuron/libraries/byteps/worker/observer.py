@@ -86,8 +86,7 @@ class Observer:
         if self._path is None:
             return
         try:
-            with files.atomic_write(self._path) as file:
-                file.write(json.dumps({"traceEvents": self._events, "displayTimeUnit": "ms"}).encode())
+            files.write_text(self._path, json.dumps({"traceEvents": self._events, "displayTimeUnit": "ms"}))
         except HostError as error:  # A failure to write the timeline must not end the job.
             log.error("%s", error)
 
