@@ -86,9 +86,9 @@ def test_a_patch_that_pytorch_passes_by_stops_the_import_and_removed_operators_d
             print(error)
         checkpoints.checkpoint = theirs
 
-        # One that lacks every operator that the tables name, but for those of tensors and of a ReLU.
+        # One that lacks every operator that the tables name, but for those of tensors, packing and a ReLU.
         from localneuron.frontends.torch import private
-        kept = "_to_copy clone copy_ detach empty empty_strided relu".split()
+        kept = "_pack_padded_sequence _to_copy clone copy_ detach empty empty_strided relu".split()
         private._Aten.__getattr__ = lambda self, name: vars(self).setdefault(
             name, getattr(torch.ops.aten, name) if name in kept else private.MissingOp(name)
         )

@@ -162,9 +162,8 @@ class _Overlaps:
     def __init__(self, engines: Engines, shares_memory: bool = False) -> None:
         """With `shares_memory` the tiles are moved into one buffer afterwards, and need no copies."""
         self._shares_memory = shares_memory
-        self._aliases: weakref.WeakSet[Buffer] = (
-            weakref.WeakSet()
-        )  # Read first, so meant to show another tile.
+        # Read first, so meant to show another tile.
+        self._aliases: weakref.WeakSet[Buffer] = weakref.WeakSet()
         capacities = {SBUF: partition_bytes(engines), PSUM: PSUM_BYTES}
         self._maps = {
             space: np.zeros((2, PARTITIONS // QUADRANT, nbytes), np.int32)

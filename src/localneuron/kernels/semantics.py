@@ -436,9 +436,8 @@ def _not_found(state: EngineState, values: list) -> Array:
 class Operation(NamedTuple):
     compute: Callable[..., Any]
     spread: Callable[[EngineState, list, Flags], Array | None] = _each
-    garbage: Callable[[EngineState, list], Array] | None = (
-        None  # Where the device leaves its result undefined.
-    )
+    # Where the device leaves its result undefined.
+    garbage: Callable[[EngineState, list], Array] | None = None
 
 
 OPERATIONS = {

@@ -46,9 +46,8 @@ def all_reduce(
     for src, dst in zip(srcs, dsts, strict=True):
         if dst.storage.space != HBM or dst.size != dst.storage.row:
             raise _unbuilt("its destination is not a whole tensor in HBM")
-        if trace.program == tuple(
-            size - 1 for size in trace.grid
-        ):  # Once all instances have done their parts.
+        # Once all instances have done their parts.
+        if trace.program == tuple(size - 1 for size in trace.grid):
             copies.dma_copy(dst=dst, src=src.reshape(dst.shape))
         trace.shared.setdefault(_KEY, {})[dst.storage] = reduction
     trace.flush()

@@ -158,9 +158,8 @@ class Trace(Reporter):
 
 class _Thread(threading.local):
     trace: Trace | None = None
-    intruded: Callable[[], None] | None = (
-        None  # While a kernel of the top-level `nki` is traced, this raises.
-    )
+    # While a kernel of the top-level `nki` is traced, this raises.
+    intruded: Callable[[], None] | None = None
 
 
 _thread = _Thread()

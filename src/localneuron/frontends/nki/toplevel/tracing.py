@@ -114,9 +114,8 @@ class Trace(Reporter):
         self.core, self.counts = core, Counter[Hashable]()
         self.regions: list[tuple[str, Source | None]] = []  # The open ones, of the profiler and `no_reorder`.
         self.loops: list[Any] = []  # The open `while register:` loops.
-        self.prepared: tuple[NkiInstruction, str, tuple] | None = (
-            None  # A collective that awaits its trigger.
-        )
+        # A collective that awaits its trigger.
+        self.prepared: tuple[NkiInstruction, str, tuple] | None = None
         self._checker = StrictChecker(self, self.chip, self.psum_bytes)
         self._instructions: list[Instruction] = []
         self.instances.append(Instance(core, self._instructions))

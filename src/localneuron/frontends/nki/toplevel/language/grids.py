@@ -44,9 +44,8 @@ class NkiGrid:
     _extents: Shape
     _open: tuple[int, ...]  # The dimensions whose coordinates an integer has not consumed.
     block_shape: Shape = ()
-    _folded: int = (
-        0  # If rows of tiles lie side by side on chip: the rows of one. `_tensor` is [P, tiles, ...].
-    )
+    # If rows of tiles lie side by side on chip: the rows of one. `_tensor` is [P, tiles, ...].
+    _folded: int = 0
 
     _skips: tuple[tuple[int, int], ...] = ()  # Each dimension that a slice strides over, and its stride.
 
