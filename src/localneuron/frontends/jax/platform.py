@@ -47,14 +47,15 @@ def _as_call(name: str, context: Any, *operands: Any, **options: Any) -> Any:
 
 
 def _lower_approx_top_k(context: Any, x: Any, *, reduction_dimension: int, is_max_k: bool, **_: Any) -> Any:
-    """Sort and slice, as XLA does for every device but a TPU before its compiler sees the graph."""
+    """Give the exact result, which JAX asks of every device but a TPU."""
+    rules.warn_of_approximate_top_k()
     axis = reduction_dimension % context.avals_in[0].ndim
     count = context.avals_out[0].shape[axis]
 
     def first(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        order = jnp.argsort(-x if is_max_k else x, axis).astype(jnp.int32)
-        order = jax.lax.slice_in_dim(order, 0, count, axis=axis)
-        return jnp.take_along_axis(x, order, axis), order
+        sign = 1 if is_max_k else -1
+        values, order = jax.lax.top_k(sign * jnp.moveaxis(x, axis, -1), count)
+        return jnp.moveaxis(sign * values, -1, axis), jnp.moveaxis(order, -1, axis)
 
     return lower_fun(first)(context, x)
 

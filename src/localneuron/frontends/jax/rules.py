@@ -66,6 +66,12 @@ _UNCONNECTED = differences.PossibleRefusal(
     "manual",
     fix="Choose cores of neighbouring devices, which `neuron-ls --topology` shows.",
 )
+_APPROXIMATE = differences.PossibleRefusal(
+    "`approx_max_k` and `approx_min_k`, in a release that refuses sorts. XLA makes a sort and a slice of "
+    "them, which the compiler may take for a top-k. Their results are exact.",
+    "public log",
+    fix="Use jax.lax.top_k.",
+)
 _HOST_ONLY = differences.IgnoredOption(
     "`jax_compilation_cache_dir`; `--xla_dump_hlo_pass_re` in `XLA_FLAGS`",
     "NEFFs are kept in Neuron's own cache, and each graph is dumped once, before it is compiled.",
@@ -76,7 +82,6 @@ differences.Matched(
     "manual",
 )
 differences.Matched("Eigenvalues, singular values and the like are refused. `lu` of up to 128 rows compiles.")
-differences.Matched("`approx_max_k` and `approx_min_k` are exact, and compile as a sort does.")
 differences.Matched("`argmax`, `argmin`, a sort by one key, and `jax.checkpoint` compile.")
 differences.Matched('A read that is out of range fails the execution, even under `mode="fill"`.', "manual")
 differences.Matched(
@@ -144,6 +149,12 @@ def _warn_of_threefry() -> None:
         "The threefry generator is not completely supported",
         cause="it is JAX's default, and a known issue of the device. Here it gives the CPU's numbers",
     )
+
+
+def warn_of_approximate_top_k() -> None:
+    if current_release().has_error_codes:
+        cause = "XLA makes a sort and a slice of it, and the compiler refuses a sort that it does not rewrite"
+        _APPROXIMATE.warn("approx_top_k may not compile", cause=cause, source=private.source_being_lowered())
 
 
 def warn_of_stray_write(source: Source | None) -> None:
