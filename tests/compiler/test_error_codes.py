@@ -282,6 +282,9 @@ def test_jax_on_the_device_follows_the_release():
             except Exception as error:
                 return str(error).partition("[NCC_")[2][:7] or repr(error)
         x = np.array([[300.0, 1.0]], np.float32)
+        with warnings.catch_warnings(record=True) as caught:
+            assert jax.lax.approx_min_k(x, 1)[1].item() == 1
+        assert any("approx_top_k may not compile" in str(each.message) for each in caught)
         print([
             attempt(lambda x: x.astype(jnp.int32).astype(jnp.int8), x),
             attempt(lambda x: x.astype(jnp.float8_e4m3fn).astype(jnp.float32), x),
