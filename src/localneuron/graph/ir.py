@@ -31,7 +31,7 @@ Ints = Sequence[int]
 Scalar = bool | int | float
 
 _serials = itertools.count()
-_NO_ATTRS: Mapping[str, Any] = MappingProxyType({})
+NO_ATTRS: Mapping[str, Any] = MappingProxyType({})
 
 
 def _operator(op: str, is_reversed: bool = False) -> Callable[[Node, Operand], Node]:
@@ -55,7 +55,7 @@ class Node:
         op: str,
         operands: Sequence[Node],
         type: Any,
-        attrs: Mapping[str, Any] = _NO_ATTRS,
+        attrs: Mapping[str, Any] = NO_ATTRS,
         regions: tuple[Graph, ...] = (),
         source: Source | None = None,
     ) -> None:
@@ -99,12 +99,10 @@ class Node:
         return self.operands[0] if self.op == "result" else self
 
     def results(self) -> list[Node]:
-        if not self.is_tuple:
+        if type(self.type) is not tuple:
             return [self]
-        return [
-            Node("result", (self,), result, {"index": index}, source=self.source)
-            for index, result in enumerate(self.result_types)
-        ]
+        operands, source = (self,), self.source
+        return [Node("result", operands, each, {"index": n}, (), source) for n, each in enumerate(self.type)]
 
     def clone(
         self,
@@ -156,13 +154,13 @@ def reachable(outputs: Iterable[Node], stop: Callable[[Node], bool] | None = Non
     """List `outputs` and every node that they need, in program order. The search ends at a `stop` node."""
     seen = set(outputs)
     pending = list(seen)
-    while pending:
-        node = pending.pop()
+    for node in pending:  # It grows meanwhile.
         for operand in () if stop and stop(node) else node.operands:
             if operand not in seen:
                 seen.add(operand)
                 pending.append(operand)
-    return sorted(seen, key=attrgetter("serial"))
+    pending.sort(key=attrgetter("serial"))
+    return pending
 
 
 class Graph:

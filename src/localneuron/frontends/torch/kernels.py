@@ -25,7 +25,7 @@ def tensors_of(values: Sequence[Node], operator: str) -> list[Tensor]:
     attribute_to(sources.source_of(operator), values)
     tensors = [wrap(value) for value in values]
     if live.state.is_tracking:
-        step.count_operator()
+        step.count_operators()
         if step.mode.is_eager:
             step.compute(tensors)
     return tensors

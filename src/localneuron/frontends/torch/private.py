@@ -96,13 +96,15 @@ class _Seed(Tensor):
         raise AssertionError(op)
 
 
+_make_wrapper: Any = Tensor._make_wrapper_subclass
+
+
 def data_less_tensor(
     shape: tuple[int, ...], dtype: torch.dtype, strides: Any = None, offset: int | None = None
 ) -> Tensor:
     """Make a device tensor that has a shape and a dtype, and no memory. An `offset` needs `strides`."""
     with _C._DisableTorchDispatch():
-        seed = Tensor._make_wrapper_subclass(_Seed, shape, strides, offset, dtype=dtype, device=DEVICE)
-        return Tensor._make_subclass(Tensor, seed)
+        return _make_wrapper(_Seed, shape, strides, offset, None, dtype, torch.strided, DEVICE).data
 
 
 _CPU_KEYS = _C.DispatchKeySet(_C.DispatchKey.CPU)

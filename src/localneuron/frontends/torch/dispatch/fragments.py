@@ -71,6 +71,15 @@ class Fragment:
         types = tuple(output.type for output in self.graph.outputs)
         return types[0] if len(types) == 1 else types
 
+    @cached_property
+    def regions(self) -> tuple[Graph]:
+        return (self.graph,)
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether the call returns one new tensor, and writes to none."""
+        return type(self.results) is Output and not self.written
+
 
 def build(op: Op, args: tuple, kwargs: dict[str, Any], key: Any) -> Fragment:
     if recording.is_in_fragment(key):

@@ -24,7 +24,7 @@ from localneuron.frontends.torch.lazy.tensor import is_lazy, read, snapshot, wra
 from localneuron.frontends.torch.lazy.trees import leaves, map_leaves, plain
 from localneuron.frontends.torch.lowerings.registry import UnloweredError
 from localneuron.frontends.torch.private import Op, aten
-from localneuron.graph.ir import Node
+from localneuron.graph.ir import NO_ATTRS, Node
 from localneuron.graph.rewrite import attribute_to
 from localneuron.observe import journal
 from localneuron.simulations import current_events
@@ -54,7 +54,8 @@ class _Operator:
 
 
 _operators: dict[int, _Operator] = {}  # By `id`.
-_ONLY_INTEGERS = frozenset({int})
+_ONLY_INTEGERS, _PLAIN_TENSORS = frozenset({int}), (Tensor, torch.nn.Parameter)
+_OWN_FRAMES = 3  # Those of `_call`, `_record` and the kernel.
 
 
 def _key(x: Any, tensors: list[Tensor], numbers: list[Node]) -> Any:
@@ -115,11 +116,16 @@ def _record(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
 def _call(operator: _Operator, args: tuple, kwargs: dict[str, Any], is_tracking: bool) -> Any:
     tensors: list[Tensor] = []
     numbers: list[Node] = []
-    parts: list[Hashable] = [operator, torch.get_default_dtype(), tuple(kwargs)]
+    parts: list[Hashable] = [operator, torch.get_default_dtype(), *kwargs]
     for x in (*args, *kwargs.values()) if kwargs else args:
-        parts.append(_key(x, tensors, numbers))
+        if type(x) in _PLAIN_TENSORS:
+            tensors.append(x)
+            parts.append((x.shape, x.dtype))
+        else:
+            parts.append(_key(x, tensors, numbers))
     key, op, is_lowering = tuple(parts), operator.op, not is_tracking and recording.is_lowering()
-    if not is_lowering and any(map(_is_on_cpu, tensors)):
+    is_on_device = all(map(_is_on_device, tensors))
+    if not is_on_device and not is_lowering and any(map(_is_on_cpu, tensors)):
         Stack.rules.check_cpu_operands(op, args, kwargs)
     if (fragment := _fragments.get(key)) is None:
         try:
@@ -135,20 +141,20 @@ def _call(operator: _Operator, args: tuple, kwargs: dict[str, Any], is_tracking:
         fragment.violation()
     if is_tracking:
         live.operator_counts[operator.name] += 1
-        step.count_operator()
+        step.count_operators()
 
-    operands = [*map(read if all(map(_is_on_device, tensors)) else node_of, tensors), *numbers]
+    operands = [*map(read if is_on_device else node_of, tensors), *numbers]
     if fragment.is_random:
         generators = (x for x in leaves((args, kwargs)) if isinstance(x, torch.Generator))
         operands.append(seeds.draw(next(generators, None)))
-    source = None if is_lowering else sources.source_of(operator.name)
+    source = None if is_lowering else sources.source_of(operator.name, _OWN_FRAMES)
     if source and is_tracking and current_events().journal:
         source = sources.forward_line(source)
     for x in operands:
         if x.source is None and x.op != "parameter":
-            attribute_to(source, [x])  # A view has no line of its own, and takes that of its first use.
-    call = Node("call", operands, fragment.type, regions=(fragment.graph,), source=source)
-    if type(fragment.results) is Output and not fragment.written:
+            attribute_to(source, (x,))  # A view has no line of its own, and takes that of its first use.
+    call = Node("call", operands, fragment.type, NO_ATTRS, fragment.regions, source)
+    if fragment.is_plain:
         return wrap(call)
     return _returned(fragment, call.results(), tensors)
 

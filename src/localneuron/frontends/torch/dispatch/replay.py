@@ -73,20 +73,23 @@ class Replay:
                 new[node] = node.clone([operand(x, node.source) for x in node.operands])
         distinct = {x: n for n, x in enumerate(dict.fromkeys(outputs))}
         results, self._picks = [operand(x, None) for x in distinct], [distinct[x] for x in outputs]
-        self._graph, self._uses = Graph(uses, results), list(uses.values())
+        self._graph, self._total = Graph(uses, results), counts.total()
+        self._positions = [position for position, _ in uses.values()]
+        self._sources = [source for _, source in uses.values()]
         self._source = next((node.source for node in reversed(self._graph.nodes) if node.source), None)
         attribute_to(self._source, results)
         self._types = tuple(x.type for x in distinct)
 
     def __call__(self, operands: Sequence[Node]) -> list[Node]:
-        for position, source in self._uses:
-            if operands[position].source is None:
-                attribute_to(source, [operands[position]])
+        operands = [operands[position] for position in self._positions]
+        for operand, source in zip(operands, self._sources, strict=True):
+            if operand.source is None and operand.op != "parameter":
+                attribute_to(source, [operand])
+        counts = live.operator_counts
         for name, count in self._counts.items():
-            live.operator_counts[name] += count
-            for _ in range(count):
-                step.count_operator()
-        call = Node("call", [operands[n] for n, _ in self._uses], self._types, {}, (self._graph,))
+            counts[name] += count
+        step.count_operators(self._total)
+        call = Node("call", operands, self._types, {}, (self._graph,))
         # The call has no line, which would replace those of its operators. Its results shield it from one.
         for result in (results := call.results()):
             result.source = self._source

@@ -16,7 +16,7 @@ from localneuron.frontends.torch import patches, private
 from localneuron.frontends.torch.dispatch.rules import Stack
 from localneuron.frontends.torch.dtypes import element_type
 from localneuron.frontends.torch.lazy import live, recording, step, views
-from localneuron.frontends.torch.lazy.cells import ViewCell, ViewStep, register_aliased_copy
+from localneuron.frontends.torch.lazy.cells import Cell, ViewCell, ViewStep, register_aliased_copy
 from localneuron.frontends.torch.lazy.data import upload
 from localneuron.frontends.torch.lazy.tensor import (
     cell,
@@ -30,6 +30,7 @@ from localneuron.frontends.torch.lazy.tensor import (
 )
 from localneuron.frontends.torch.lazy.views import View
 from localneuron.frontends.torch.private import aten
+from localneuron.graph import ops
 from localneuron.graph.types import TensorType
 
 _native = {
@@ -50,14 +51,14 @@ def _steps_to(steps: tuple[ViewStep, ...], dtype: str, view: View) -> tuple[View
     return *steps, ViewStep(view, dtype)
 
 
-def _view(tensor: Tensor, steps: tuple[ViewStep, ...], is_copy_on_cpu: bool = False) -> Tensor:
+def _view(tensor: Tensor, source: Cell | ViewCell, steps: tuple[ViewStep, ...], is_copy: bool = False) -> Tensor:
+    """Make a view of a tensor, whose cell is `source`. With `is_copy`, the CPU would have made a copy."""
     if torch.is_inference_mode_enabled() and not tensor.is_inference():
         Stack.rules.check_view_in_inference_mode()
         with torch.inference_mode(False):
-            return _view(tensor, steps, is_copy_on_cpu)
-    source = cell(tensor)
+            return _view(tensor, source, steps, is_copy)
     content = ViewCell(source.base, steps, source.lineage)
-    if is_copy_on_cpu:
+    if is_copy:
         register_aliased_copy(content)
     result = with_steps(tensor, content)
     patches.keep_from_autograd(result)
@@ -68,9 +69,8 @@ def as_strided(self: Tensor, size: Sequence[int], stride: Sequence[int], offset:
     if recording.is_lowering():
         return _native[aten.as_strided.default](self, size, stride, offset)
     source, start = cell(self), self.storage_offset() if offset is None else offset
-    return _view(
-        self, _strided(source.base.value.type, source.steps, self.dtype, tuple(size), tuple(stride), start)
-    )
+    steps = _strided(source.base.value.type, source.steps, self.dtype, tuple(size), tuple(stride), start)
+    return _view(self, source, steps)
 
 
 @lru_cache(maxsize=4096)
@@ -105,13 +105,11 @@ def view(self: Tensor, size: Sequence[int]) -> Tensor:
         if self.is_contiguous():
             return _native[aten.view.default](self, size)
         return _strided_reshape(self, size)
-    before = cell(self).steps
+    before = (source := cell(self)).steps
     steps = _reshaped(before, self.dtype, tuple(size), self.numel(), self.storage_offset())
-    if len(steps) == max(len(before), 1) or before[-1].dtype != steps[-1].dtype:
-        return _view(self, steps)
-    return (
-        _unsafe_view(self, size) if before[-1].view.is_expanded else _view(self, steps, is_copy_on_cpu=True)
-    )
+    if len(steps) == (len(before) or 1) or before[-1].dtype != steps[-1].dtype:
+        return _view(self, source, steps)
+    return _unsafe_view(self, size) if before[-1].view.is_expanded else _view(self, source, steps, True)
 
 
 @lru_cache(maxsize=4096)
@@ -138,7 +136,7 @@ def _resolved(size: tuple[int, ...], count: int) -> tuple[int, ...]:
 
 def _unsafe_view(self: Tensor, size: Sequence[int]) -> Tensor:
     """Reshape a temporary, whose result needs no base."""
-    return wrap(views.read(read(self), views.row_major(_resolved(tuple(size), self.numel()))))
+    return wrap(ops.reshape(read(self), _resolved(tuple(size), self.numel())))
 
 
 def _after_graph_break(op: private.Op, counter: str) -> Callable[..., Tensor]:

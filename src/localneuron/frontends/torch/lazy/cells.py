@@ -77,7 +77,7 @@ def _chain(
 class Cell:
     """The current value of one storage, with its elements in row-major order."""
 
-    __slots__ = ("__weakref__", "copies", "counters", "previous", "value", "version")
+    __slots__ = ("__weakref__", "copies", "counts", "previous", "value", "version")
 
     steps: tuple[ViewStep, ...] = ()
     lineage: tuple[Any, ...] = ()
@@ -86,15 +86,15 @@ class Cell:
         self.value, self.version = value, 0
         self.previous: weakref.ref[Any] | None = None  # The device data that it last held.
         self.copies: Any = None  # An `AliasedCopies`, once a view exists that would be a copy on the CPU.
-        self.counters = None
+        self.counts = None
         if live.state.is_tracking:
             live.touch(self)
-            self.counters = stats.counters
-            self.counters["CreateXlaTensor"] += 1
+            self.counts = counts = stats.storages
+            counts.created += 1
 
     def __del__(self) -> None:
-        if self.counters is not None:
-            self.counters["DestroyXlaTensor"] += 1
+        if self.counts is not None:
+            self.counts.destroyed += 1
 
     @property
     def base(self) -> "Cell":
@@ -129,10 +129,7 @@ class ViewCell:
     def __init__(self, base: Cell, steps: tuple[ViewStep, ...], lineage: tuple[Any, ...]) -> None:
         self.base, self.steps = base, steps
         self.lineage = lineage  # The `AliasedCopy` of each view on the way that the CPU would have copied.
-        self._renew()
-
-    def _renew(self) -> None:
-        self.version = self.base.version
+        self.version = base.version
         self._computed: Node | None = None
         if live.state.is_tracking:
             live.touch(self)
@@ -164,7 +161,9 @@ class ViewCell:
             whole = reinterpreted(self.base.along(self.steps[:count]), dtype)
             value = views.write(whole, view, ops.reshape(reinterpreted(value, dtype), view.sizes))
         self.base.overwrite(value)
-        self._renew()
+        self.version, self._computed = self.base.version, None
+        if live.state.is_tracking:
+            live.touch(self)
 
 
 def reinterpreted(value: Node, dtype: str) -> Node:

@@ -42,11 +42,11 @@ def program_file() -> str:
     return "" if file.startswith(_OURS) else file
 
 
-def source_of(operator: str) -> Source | None:
-    """Return the line and the module that are calling `operator`."""
+def source_of(operator: str, own_frames: int = 1) -> Source | None:
+    """Return the line and the module that are calling `operator`. The search skips the caller's frames."""
     if (active := recording.current()) and active.replayed:
         return active.replayed._replace(operator=operator)
-    frame, bus = user_frame(sys._getframe(1)), current_events()
+    frame, bus = user_frame(sys._getframe(own_frames)), current_events()
     module = _module_name() if active or bus.journal else ""
     if frame is None:
         return Source("", 0, module, operator) if module else None

@@ -21,6 +21,16 @@ class Metric:
         self.samples.append((time.time(), value))
 
 
+class Storages:
+    """Counts of the program's device storages. They change too often to be kept by name."""
+
+    __slots__ = ("created", "destroyed")
+
+    def __init__(self) -> None:
+        self.created = self.destroyed = 0
+
+
+storages = Storages()
 counters: Counter[str] = Counter()
 metrics: defaultdict[str, Metric] = defaultdict(Metric)
 

@@ -40,13 +40,15 @@ _MAX_PENDING = 75_000  # Operators. A step of a model with a hundred layers has 
 _USUAL_FULL_THRESHOLD = 10
 
 
-def count_operator() -> None:
-    """Count a recorded operator, and warn if the program seems to have no `mark_step`."""
-    live.pending.operators += 1
-    _raise_gc_threshold()
-    if private.is_in_backward():
+def count_operators(count: int = 1) -> None:
+    """Count recorded operators, and warn if the program seems to have no `mark_step`."""
+    before = live.pending.operators
+    live.pending.operators = before + count
+    if not warm_up.run.has_backward and private.is_in_backward():
         warm_up.run.has_backward = True
-    if live.pending.operators == _MAX_PENDING:
+    if not before:
+        _raise_gc_threshold()
+    if before < _MAX_PENDING <= before + count:
         warn(
             f"{_MAX_PENDING:,} operators have been recorded since the device last executed anything",
             cause="they all go into one graph, which on the device can take hours to compile",

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+_NESTED = frozenset({list, tuple, dict})
+
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     kind = type(tree)
     if kind is list or kind is tuple:
-        return kind([map_leaves(function, item) for item in tree])
+        return kind([map_leaves(function, x) if type(x) in _NESTED else function(x) for x in tree])
     if kind is dict:
         return {name: map_leaves(function, item) for name, item in tree.items()}
     return function(tree)

@@ -156,6 +156,7 @@ def _lock_after_step() -> AbstractContextManager[bool]:
 def _all_counters() -> Counter[str]:
     with _lock:
         counters = _counters.copy()
+    counters += Counter(CreateXlaTensor=stats.storages.created, DestroyXlaTensor=stats.storages.destroyed)
     for qualified, count in list(live.operator_counts.items()):
         name = qualified.partition("::")[2]
         counters[f"xla::{name if name.endswith('__') else name.removesuffix('_')}"] += count
@@ -189,6 +190,7 @@ def metric_data(name: str) -> tuple[int, float, tuple[stats.Sample, ...]] | None
 def clear_counters() -> None:
     with _lock:
         _counters.clear()
+        stats.storages.created = stats.storages.destroyed = 0
         live.operator_counts.clear()
 
 
