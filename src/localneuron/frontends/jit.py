@@ -21,6 +21,7 @@ from localneuron.device.executions import Tags
 from localneuron.device.model import Computation, Model, Weights, rounding_seeds
 from localneuron.device.simulation import Simulation
 from localneuron.frontends import cached
+from localneuron.frontends.products import Products
 from localneuron.graph import printer
 from localneuron.host import xla
 from localneuron.host.checks import Check
@@ -272,16 +273,22 @@ class _Execution:
         self._graph, self._ready, self._model, self._neff = graph, ready, model, neff
         self._simulation, self._library = cache.simulation, library
         stochastic = settings.rounds_stochastically()
-        if (stochastic, library) not in ready.weights:
-            with xla.using_cache(neff.executables):
-                ready.weights[stochastic, library] = Weights(
-                    self._simulation.executor, model.artifact, {}, in_place=True, library=library
-                )
-        self._weights, self._exchange = ready.weights[stochastic, library], exchange
+        self._arrays, self._exchange = [buffer.filled() for buffer in inputs], exchange
+        with xla.using_cache(neff.executables):
+            self._weights = self._computation(stochastic)
         self._seed = (
             cache.next_seed(exchange is not None, bool(ready.program.aliases)) if stochastic else None
         )
-        self._arrays = [buffer.filled() for buffer in inputs]
+
+    def _computation(self, stochastic: bool) -> Computation:
+        simulation, artifact, library = self._simulation, self._model.artifact, self._library
+        # The device rounds anew in each graph, and a snapshot is replayed by itself.
+        is_plain = not stochastic and not snapshots.are_enabled()
+        if is_plain and (reusing := simulation.cache(Products).computation(artifact, self._arrays, library)):
+            return reusing
+        if (stochastic, library) not in (weights := self._ready.weights):
+            weights[stochastic, library] = Weights(simulation.executor, artifact, {}, True, library)
+        return weights[stochastic, library]
 
     def can_overlap(self) -> bool:
         """Whether this may run in the background: only if it cannot fail and no observer could tell."""
@@ -338,7 +345,7 @@ class _Execution:
 class _NotifyingWeights:
     """Calls `announce` once the runtime has accepted the execution and only the computing is left."""
 
-    def __init__(self, weights: Weights, announce: Callable[[], None]) -> None:
+    def __init__(self, weights: Computation, announce: Callable[[], None]) -> None:
         self.separated, self.stochastic = weights.separated, weights.stochastic
         self._weights, self._announce = weights, announce
 

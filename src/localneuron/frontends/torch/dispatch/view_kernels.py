@@ -51,7 +51,9 @@ def _steps_to(steps: tuple[ViewStep, ...], dtype: str, view: View) -> tuple[View
     return *steps, ViewStep(view, dtype)
 
 
-def _view(tensor: Tensor, source: Cell | ViewCell, steps: tuple[ViewStep, ...], is_copy: bool = False) -> Tensor:
+def _view(
+    tensor: Tensor, source: Cell | ViewCell, steps: tuple[ViewStep, ...], is_copy: bool = False
+) -> Tensor:
     """Make a view of a tensor, whose cell is `source`. With `is_copy`, the CPU would have made a copy."""
     if torch.is_inference_mode_enabled() and not tensor.is_inference():
         Stack.rules.check_view_in_inference_mode()

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -11,6 +12,7 @@ from localneuron import differences, events, settings
 from localneuron.errors import DeviceError, NotBuiltError, user_source, warn
 from localneuron.frontends import jit
 from localneuron.frontends.garbage import without_collections
+from localneuron.frontends.products import Products
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.aten_library import lowered_precisions
 from localneuron.frontends.torch.lazy import collectives, donors, live, roles, stats, warm_up
@@ -93,6 +95,7 @@ def mark_step(wait: bool = False) -> None:
         finally:
             collectives.end_step()
             warm_up.end_step()
+            current_simulation().cache(Products).end_step()
         for each in reshapes:
             if isinstance(each.base.value, Leaf):
                 each.value = each.base.value
@@ -116,6 +119,13 @@ def compute(tensors: Iterable[Tensor]) -> None:
             _hold(cells)
             _pin_inputs(cells)
             raise
+
+
+def compute_for_cpu(tensors: Sequence[Tensor]) -> None:
+    """Like `compute`, for a CPU fallback. In training, later graphs of the step repeat most of this one."""
+    is_training = private.is_in_backward() or any(x.requires_grad for x in tensors)
+    with live.lock, current_simulation().cache(Products).keeping() if is_training else nullcontext():
+        compute(tensors)
 
 
 def fetch(tensor: Tensor) -> Tensor:

@@ -193,7 +193,7 @@ def warn_in_trace(op: Op, args: tuple, kwargs: dict[str, Any]) -> None:
 
 def break_graph(counter: str, tensors: Iterable[Tensor]) -> None:
     current_events().emit(events.Fallback(counter, sources.source_of(counter)))
-    step.compute(tensors)
+    step.compute_for_cpu(list(tensors))
 
 
 def on_cpu(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -207,7 +207,9 @@ def on_cpu(op: Op, args: tuple, kwargs: dict[str, Any]) -> Any:
     tensors = {id(x): x for x in leaves((args, kwargs)) if is_lazy(x)}
     break_graph(_counter(op), tensors.values())
     with private.plain_dispatch():
-        copies = {key: step.fetch(x).clone() for key, x in tensors.items()}
+        # ATen only reads an operand that its schema marks neither as written nor as aliased.
+        only_reads = op.namespace == "aten" and not any(x.alias_info for x in declared.arguments)
+        copies = {key: step.fetch(x) if only_reads else step.fetch(x).clone() for key, x in tensors.items()}
 
         def to_host(x: Any) -> Any:
             if isinstance(x, torch.device) and x.type == "xla":

@@ -1,0 +1,147 @@
+"""Keep a graph break's matmuls and convolutions, so that the host computes each only once in a step.
+
+After a CPU fallback, the device computes all that led up to it again in each later graph of the step. Its
+graphs, time and memory stay as they are. Only the host takes a product from the graph that first had it.
+"""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from localneuron.compiler.program import Role
+from localneuron.device.artifact import Artifact
+from localneuron.device.model import Computation
+from localneuron.device.simulation import Simulation
+from localneuron.graph import ops, printer, rewrite
+from localneuron.graph.ir import Graph, Node
+from localneuron.host import checks, xla
+from localneuron.host.checks import Check
+from localneuron.host.interpreter import Library
+from localneuron.host.program import HostProgram, Weight
+from localneuron.host.segments import Exchange
+
+_MOST_BYTES = 2**31  # Of one step. Later products are computed again.
+_MOST_PLANS = 256
+
+
+class _Plan(NamedTuple):
+    """A graph's host program, with the value numbers of the products that it takes and that it gives."""
+
+    host: HostProgram
+    weights: list[xla.Buffer]
+    taken: list[int]
+    given: list[int]
+    given_bytes: int
+
+
+def _plan(
+    artifact: Artifact, taken: Mapping[Node, int], given: Mapping[Node, int], library: Library | None
+) -> _Plan:
+    program = artifact.compiled.program
+    # The checks come first, so that they see the whole graph.
+    checked = checks.with_checks(program.graph, artifact.compiled.chip.infinities_become_nan, False)
+    outputs, count = checked.graph.outputs, len(program.graph.outputs)
+    whole = Graph(checked.graph.inputs, [*outputs[:count], *given, *outputs[count:]])
+    inputs = {node: ops.parameter(node.type) for node in taken}
+    graph = rewrite.substitute(whole, [*whole.inputs, *inputs.values()], inputs)
+    read = [node for node in taken if graph.users[inputs[node]] or inputs[node] in graph.output_set]
+    graph = Graph([*whole.inputs, *(inputs[node] for node in read)], graph.outputs)
+    fixed = program.indices(Role.WEIGHT)
+    host = HostProgram(checked._replace(graph=graph), fixed, aliases=program.aliases, library=library)
+    weights, size = host.prepare(artifact.weights({})), sum(node.type.nbytes for node in given)
+    return _Plan(host, weights, [taken[node] for node in read], list(given.values()), size)
+
+
+@dataclass
+class _Reusing:
+    """One execution of a plan."""
+
+    plan: _Plan
+    taken: list[xla.Buffer]
+    kept: dict[int, xla.Buffer]
+    stochastic = False
+
+    @property
+    def separated(self) -> Mapping[int, Weight]:
+        return {}
+
+    def run(
+        self, arguments: list[xla.Buffer], exchange: Exchange | None
+    ) -> tuple[list[xla.Buffer], Sequence[Check]]:
+        plan = self.plan
+        outputs, fired = plan.host.run([*arguments, *self.taken, *plan.weights], exchange)
+        count = len(outputs) - len(plan.given)
+        self.kept.update(zip(plan.given, outputs[count:], strict=True))
+        return outputs[:count], fired
+
+
+class Products:
+    """The products that the current step has kept, by value number. Equal numbers mean equal values."""
+
+    def __init__(self, simulation: Simulation) -> None:
+        self._is_possible, self._is_keeping = not simulation.shapes_only, False
+        self._kept: dict[int, xla.Buffer] = {}
+        self._bytes = 0
+        # By `id`, with a number. Each is held, so that no other array can take its `id`.
+        self._inputs: dict[int, tuple[int, xla.Buffer]] = {}
+        self._numbers: dict[Hashable, int] = {}
+        self._products: dict[Hashable, dict[Node, int]] = {}
+        self._plans: dict[Hashable, _Plan] = {}
+
+    @contextmanager
+    def keeping(self) -> Iterator[None]:
+        """Keep the products of the graphs that this block executes, until `end_step`."""
+        self._is_keeping = self._is_possible
+        try:
+            yield
+        finally:
+            self._is_keeping = False
+
+    def end_step(self) -> None:
+        self._kept, self._bytes, self._inputs = {}, 0, {}
+        if len(self._products) + len(self._plans) > _MOST_PLANS:
+            self._numbers, self._products, self._plans = {}, {}, {}
+
+    def computation(
+        self, artifact: Artifact, arrays: Sequence[xla.Buffer], library: Library | None
+    ) -> Computation | None:
+        """Return how to execute a graph on these inputs, or None if it takes and keeps nothing."""
+        room = _MOST_BYTES - self._bytes if self._is_keeping else 0
+        if not self._kept and not room:
+            return None
+        for array in arrays if room else ():
+            self._inputs.setdefault(id(array), (len(self._inputs), array))
+        inputs = tuple([self._inputs.get(id(array), (None,))[0] for array in arrays])
+        if (products := self._products.get((artifact, inputs))) is None:
+            products = self._products[artifact, inputs] = self._numbered(artifact, inputs)
+        taken, given = {}, {}
+        for node, number in products.items():
+            if number in self._kept:
+                taken[node] = number
+            elif (room := room - node.type.nbytes) > 0:
+                given[node] = number
+        if not taken and not given:
+            return None
+        key = artifact, tuple(taken.items()), tuple(given.items()), library
+        if (plan := self._plans.get(key)) is None:
+            plan = self._plans[key] = _plan(artifact, taken, given, library)
+        self._bytes += plan.given_bytes
+        return _Reusing(plan, [self._kept[number] for number in plan.taken], self._kept)
+
+    def _numbered(self, artifact: Artifact, inputs: Sequence[int | None]) -> dict[Node, int]:
+        """Number the products that depend only on inputs with a number."""
+        program, table = artifact.compiled.program, self._numbers
+        constants = (artifact.neff.digests[each.name] for each in program.parameters[len(inputs) :])
+        numbers = {
+            node: table.setdefault((name, node.type), len(table))
+            for node, name in zip(program.graph.inputs, [*inputs, *constants], strict=True)
+            if name is not None
+        }
+        for node in program.graph.nodes:
+            if node.op == "rng" or ops.is_runtime_op(node) or not all(x in numbers for x in node.operands):
+                continue
+            operands, regions = [numbers[x] for x in node.operands], map(printer.fingerprint, node.regions)
+            key = node.op, node.type, *node.attrs.items(), *regions, *operands
+            numbers[node] = table.setdefault(key, len(table))
+        return {node: number for node, number in numbers.items() if node.op in ops.MATRIX and node.size}
