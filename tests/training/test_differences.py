@@ -185,3 +185,25 @@ def test_a_packed_sequences_lengths_may_be_on_the_device():
         packed.data.square().sum().backward()
     assert ours.data.tolist() == theirs.data.tolist() and moved.grad.tolist() == x.grad.tolist()
     assert ours.batch_sizes.is_cpu and ours.batch_sizes.tolist() == [2, 2, 1]
+
+
+def test_another_device_index_is_refused_in_a_worker(monkeypatch):
+    with pytest.warns(DeviceWarning, match="xla:1 may not exist"):
+        torch.ones(2, device="xla:1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(RuntimeError, match="_M_range_check"):
+        torch.ones(2).to("xla:1")
+
+
+def test_the_input_of_a_frozen_input_weight_may_be_overwritten():
+    def gradient(device):
+        torch.manual_seed(0)
+        layer = nn.GRU(3, 4, 2, bidirectional=True).to(device)
+        layer.weight_ih_l0.requires_grad_(False), layer.weight_ih_l0_reverse.requires_grad_(False)
+        x = torch.randn(2, 2, 3).to(device).requires_grad_() * 1
+        y = layer(x)[0]
+        x.mul_(2)
+        y.sum().backward()
+        return layer.weight_hh_l0.grad.cpu()
+
+    torch.testing.assert_close(gradient("xla"), gradient("cpu"), atol=0.03, rtol=0.03)

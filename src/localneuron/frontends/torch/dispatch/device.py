@@ -31,9 +31,9 @@ def _converted(value: Node, dtype: torch.dtype) -> Node:
     return converted
 
 
-def empty(size: Sequence[int], *, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+def empty(size: Sequence[int], *, dtype: torch.dtype | None = None, device: Any = None, **_: Any) -> Tensor:
     if live.state.is_tracking:
-        Stack.rules.check_placement()
+        Stack.rules.check_placement(device)
     shape = torch.empty(size, device="meta").shape  # Checks the sizes.
     return wrap(ops.full(shape, 0, element_type(dtype or torch.get_default_dtype())))
 
@@ -69,7 +69,7 @@ def _to_copy(
         return torch.empty(0, dtype=dtype, device=device or source.device)
     if device is None or device.type == "xla":
         if source.is_cpu and live.state.is_tracking:
-            Stack.rules.check_placement()
+            Stack.rules.check_placement(device)
             source = source.detach().to(dtype)  # torch-xla converts on the host.
         return wrap(_converted(node_of(source), dtype))
     if device.type == "meta":

@@ -172,8 +172,9 @@ def unroll(op: Op, *args: Any) -> tuple[Tensor, ...]:
     is_plain = all(is_lazy(t) and t.is_floating_point() and t.numel() for t in (x, *states, *weights))
     if not is_plain or not can_replay() or any(len(state) != count * (1 + bidirectional) for state in states):
         return private.decompose(op, *args)
-    if not any(weight.requires_grad for weight in weights):
-        x = x.clone()  # Only a weight's gradient needs the input, so the program may overwrite it.
+    first_layer = weights[: len(weights) // count]
+    if not any(weight.requires_grad for weight in first_layer[:: len(first_layer) // (1 + bidirectional)]):
+        x = x.clone()  # Only the gradient of `weight_ih_l0` needs the input, so the program may overwrite it.
     if not (dropout and train) or count == 1:
         layers = _Layers(op, has_biases, count, train, bidirectional, batch_first)
         x, *last = _Unrolled.apply(layers, x, *states, *weights)

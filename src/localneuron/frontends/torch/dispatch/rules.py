@@ -14,7 +14,7 @@ from localneuron.frontends.torch.private import Op
 class Rules:
     """PyTorch's own rules, which add nothing. The CPU is used only by a stack that has a lazy step."""
 
-    def check_placement(self) -> None:
+    def check_placement(self, device: Any = None) -> None:
         """Refuse a program's own tensor on the device, which without torch-xla serves only to record."""
         raise RuntimeError("PyTorch is not linked with support for xla devices")
 
