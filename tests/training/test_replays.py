@@ -136,6 +136,11 @@ def test_a_wrong_size_is_refused_and_leaves_nothing_behind():
 OPTIMIZERS = {
     "adamw": lambda weights: torch.optim.AdamW(weights, 0.1),
     "amsgrad": lambda weights: torch.optim.Adam(weights, 0.1, weight_decay=0.2, amsgrad=True, maximize=True),
+    "adadelta": lambda weights: torch.optim.Adadelta(weights, weight_decay=0.1),
+    "adamax": lambda weights: torch.optim.Adamax(weights, 0.1),
+    "nadam": lambda weights: torch.optim.NAdam(weights, 0.1),
+    "radam": lambda weights: torch.optim.RAdam(weights, 0.1, betas=(0.5, 0.6)),
+    "rmsprop": lambda weights: torch.optim.RMSprop(weights, 0.1, momentum=0.5, centered=True),
     "sgd": lambda weights: torch.optim.SGD(weights, 0.1, momentum=0.9, nesterov=True, weight_decay=0.1),
 }
 

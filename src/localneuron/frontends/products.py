@@ -87,7 +87,7 @@ class Products:
         self._inputs: dict[int, tuple[int, xla.Buffer]] = {}
         self._numbers: dict[Hashable, int] = {}
         self._products: dict[Hashable, dict[Node, int]] = {}
-        self._plans: dict[Hashable, _Plan] = {}
+        self._plans: dict[tuple, _Plan] = {}
 
     @contextmanager
     def keeping(self) -> Iterator[None]:

@@ -25,6 +25,12 @@ from localneuron.interfaces import Use
 _GENERATOR = "_checkpoint_without_reentrant_generator"
 _GENERATOR += "_impl" * hasattr(torch.utils.checkpoint, f"{_GENERATOR}_impl")
 
+# Each loop over the weights, with the function that calls it.
+OPTIMIZER_LOOPS = {
+    f"torch.optim.{name}._single_tensor_{name}": f"torch.optim.{name}.{name}"
+    for name in ("adadelta", "adam", "adamax", "nadam", "radam", "rmsprop", "sgd")
+}
+
 PATCHES = {
     # The device: dispatch/
     "torch.Tensor.contiguous": "It returns a tensor that looks contiguous without asking any kernel, so we "
@@ -52,8 +58,7 @@ PATCHES = {
     "torch.autocast.__exit__": "Undo that.",
     "torch.optim.Optimizer.add_param_group": "Unfuse the optimizer that transformers fuses only because our "
     "PyTorch is newer. The public step hook runs too late to see who made it.",
-    "torch.optim.adam._single_tensor_adam": "Record each weight's update as one node, which is much faster.",
-    "torch.optim.sgd._single_tensor_sgd": "The same.",
+    **dict.fromkeys(OPTIMIZER_LOOPS, "Record each weight's update as one node, which is much faster."),
     "torch.serialization._load": 'Refuse `map_location="xla"`, and under `check` go on with device tensors. '
     "A public deserializer can return only a storage, which the device does not have.",
     "torch.serialization._legacy_load": "The same for the unzipped format, whose fault it also reports.",
@@ -110,8 +115,7 @@ _USES = {
     "torch.jit._serialization.wrap_cpp_module": Use("cpp_module", "torch.jit.load"),
     "torch._C._freeze_module": Use(caller="torch.jit.freeze"),
     "torch._has_compatible_shallow_copy_type": Use(caller="torch.nn.Module._apply"),
-    "torch.optim.adam._single_tensor_adam": Use(caller="torch.optim.adam.adam"),
-    "torch.optim.sgd._single_tensor_sgd": Use(caller="torch.optim.sgd.sgd"),
+    **{loop: Use(caller=caller) for loop, caller in OPTIMIZER_LOOPS.items()},
     "torch.serialization._load": Use("zip_file map_location", "torch.load"),
     "torch.serialization._legacy_load": Use("f map_location", "torch.load"),
     f"{_CHECKPOINT}.CheckpointFunction.forward": Use("ctx run_function"),

@@ -1,17 +1,16 @@
 """Execute pending operators: all of them at `mark_step`, or only those that some tensors need."""
 
-import gc
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 
 from torch import Tensor
 
 from localneuron import differences, events, settings
 from localneuron.errors import DeviceError, NotBuiltError, user_source, warn
 from localneuron.frontends import jit
-from localneuron.frontends.garbage import without_collections
+from localneuron.frontends.garbage import Postponement, without_collections
 from localneuron.frontends.products import Products
 from localneuron.frontends.torch import private
 from localneuron.frontends.torch.aten_library import lowered_precisions
@@ -39,7 +38,7 @@ differences.Harmless("Once a graph has failed, later steps leave its tensors out
 
 mode = Mode()
 _MAX_PENDING = 75_000  # Operators. A step of a model with a hundred layers has half as many.
-_USUAL_FULL_THRESHOLD = 10
+_collections = Postponement()
 
 
 def count_operators(count: int = 1) -> None:
@@ -49,7 +48,7 @@ def count_operators(count: int = 1) -> None:
     if not warm_up.run.has_backward and private.is_in_backward():
         warm_up.run.has_backward = True
     if not before:
-        _raise_gc_threshold()
+        _collections.begin()
     if before < _MAX_PENDING <= before + count:
         warn(
             f"{_MAX_PENDING:,} operators have been recorded since the device last executed anything",
@@ -59,23 +58,18 @@ def count_operators(count: int = 1) -> None:
         )
 
 
-@cache
-def _raise_gc_threshold() -> None:
-    """Make full garbage collections rarer, unless the script has set its own threshold.
-
-    Recorded nodes live for a whole step, so Python keeps searching the entire heap. That took a quarter of a
-    deep model's time.
-    """
-    young, middle, old = gc.get_threshold()
-    if old == _USUAL_FULL_THRESHOLD:
-        gc.set_threshold(young, middle, 10 * old)
-
-
 def mark_step(wait: bool = False) -> None:
     """Execute one graph that computes every pending live tensor. It does nothing inside a trace."""
     if not live.state.is_tracking:
         return
     current_events().emit(events.Step())
+    try:
+        _take_step(wait)
+    finally:
+        _collections.end()
+
+
+def _take_step(wait: bool) -> None:
     with live.lock:
         cells = [each for each in live.take() if not (isinstance(each, ViewCell) and each.is_stale)]
         # A reshape of what this step computes needs no output of its own.
@@ -107,7 +101,13 @@ def _is_reshape_of_pending(each: Cell | ViewCell) -> bool:
 
 def compute(tensors: Iterable[Tensor]) -> None:
     """Execute one graph for these tensors. Other tensors that share operators will compute those again."""
-    cells = [cell(tensor) for tensor in tensors if is_lazy(tensor)]
+    try:
+        _compute([cell(tensor) for tensor in tensors if is_lazy(tensor)])
+    finally:
+        _collections.end()
+
+
+def _compute(cells: Sequence[Cell | ViewCell]) -> None:
     with live.lock:
         try:
             _execute(cells, in_place=False)

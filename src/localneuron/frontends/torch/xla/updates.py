@@ -30,12 +30,15 @@ def _kind(row: Row) -> Hashable:
     """Return what, beside shapes, decides a row's operators and numbers. Return None if it is unusual."""
     kind: list[Hashable] = []
     for x in row:
-        if type(x) not in _PLAIN or not x.is_floating_point():
+        if type(x) not in _PLAIN or not (dtype := x.dtype).is_floating_point:
             return None
-        if not x.is_xla and (x.dim() or not kind):  # Only a count of steps is on the CPU.
+        if x.is_xla:
+            kind.append(dtype)
+        elif len(kind) < 2 or x.dim():  # Only a number, such as the count of steps, is on the CPU.
             return None
-        kind.append(x.dtype if x.is_xla else x.item())
-    return tuple(kind) if row[1].is_xla else None
+        else:
+            kind.append(x.item())
+    return tuple(kind)
 
 
 class _Leader(NamedTuple):
@@ -45,6 +48,7 @@ class _Leader(NamedTuple):
     counts_after: dict[int, float]
     numbers: list[Node]
     replays: dict[Hashable, tuple[Replay, list[int]]]
+    written: list[Tensor]  # By the rows that repeated it.
 
     @classmethod
     def of(cls, update: Update, row: Row) -> "_Leader":
@@ -57,7 +61,7 @@ class _Leader(NamedTuple):
             _replays.clear()
         replays = _replays.setdefault(tuple((node.regions, node.source) for node in calls), {})
         numbers = [x for node in calls for x in node.operands if isinstance(x, Number)]
-        return cls(before, {n: row[n].item() for n in before}, numbers, replays)  # type: ignore[arg-type]
+        return cls(before, {n: row[n].item() for n in before}, numbers, replays, [])  # type: ignore[arg-type]
 
     def _rehearsed(self, update: Update, row: Row, values: Sequence[Node]) -> tuple[Replay, list[int]]:
         inputs = [ops.parameter(x.type) for x in values]
@@ -79,7 +83,7 @@ class _Leader(NamedTuple):
         replay, written = self.replays[types]
         for n, value in zip(written, replay(values + self.numbers), strict=True):
             write(row[n], value)
-        torch.autograd.graph.increment_version([row[n] for n in written])
+            self.written.append(row[n])
         for n, count in self.counts_after.items():
             row[n].fill_(count)
 
@@ -111,10 +115,12 @@ def _replaying(loop: Callable[..., None]) -> Callable[..., None]:
                     leaders[kind].repeat(update, row)
                 else:
                     leaders[kind] = _Leader.of(update, row)
+            for leader in leaders.values():
+                torch.autograd.graph.increment_version(leader.written)
 
     return replay
 
 
 @cache
 def install() -> None:
-    patches.wrap(_replaying, "torch.optim.adam._single_tensor_adam", "torch.optim.sgd._single_tensor_sgd")
+    patches.wrap(_replaying, *patches.OPTIMIZER_LOOPS)
