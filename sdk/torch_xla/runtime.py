@@ -13,7 +13,7 @@ from localneuron.frontends.torch.xla.devices import (
     set_device_type,
     xla_device,
 )
-from localneuron.frontends.torch.xla.unbuilt import use_spmd
+from localneuron.frontends.torch.xla.unsupported import use_spmd
 from localneuron.frontends.torch.xla.world import (
     global_ordinal,
     host_index,

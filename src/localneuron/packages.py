@@ -32,8 +32,8 @@ differences.NotBuilt(
     "A release has one set of packages for each chip here, so `torch_xla` is not found. Name 2.32.",
 )
 differences.NotBuilt(
-    "The packages `torchao` of release 2.34, `torch_xla.backends` and `torch_xla.experimental.assume_pure`",
-    "They are not shipped, so the import raises `ModuleNotFoundError`.",
+    "The package `torchao` of release 2.34",
+    "It is not shipped, so the import raises `ModuleNotFoundError`.",
 )
 differences.NotBuilt(
     "A release's choice of vLLM: the V1 plugin from 2.27, the end of V0 in 2.28, and vLLM Neuron on native "

@@ -94,7 +94,7 @@ def test_a_dry_run_times_a_pipelines_bubble_and_finds_unsummed_gradients(tmp_pat
     for name in names:
         assert_as_expected(name, reports[name])
     one, two = reports["one_microbatch"], reports["two_microbatches"]
-    assert stack == "xla" or (samples_in_a_step(one), samples_in_a_step(two)) == (1, 2)
+    assert (samples_in_a_step(one), samples_in_a_step(two)) == (1, 2)
     # GPipe's formula: m microbatches on p stages take m + p - 1 times one stage's two passes.
     assert speed_of(two)["ms"] / speed_of(one)["ms"] == pytest.approx(3 / 2, rel=0.08)
     assert not [x for x in two["findings"] if x["kind"] in ("replicas", "ignored-option")]

@@ -9,7 +9,7 @@ import neuronx_distributed as nxd
 from golden.make_nxd_checkpoint import known_job, step
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_training_goes_on_with_its_momentum(version):
     checkpoints = Path(__file__).with_name(f"nxd_checkpoint_{version}")
     try:

@@ -247,6 +247,162 @@ def experts(folder):
         assert logits.shape == (8, 4)
 
 
+class Mixed(nn.Module):
+    """A dense layer, and then experts that drop some tokens."""
+
+    def __init__(self, factor=0.75, shuffled=1):
+        super().__init__()
+        torch.manual_seed(0)
+        self.dense, self.is_split = nn.Linear(3, 3), state.get_tensor_model_parallel_size() > 1
+        mlps = moe.ExpertMLPs(4, 2, 3, 6, "silu", True, factor, normalize_top_k_affinities=True)
+        options = {"token_shuffle_group_size": shuffled, "token_shuffle_seed": 5}
+        self.mixture = moe.MoE(moe.RouterTopK(4, 2, 3), mlps, None, self.is_split, **options)
+
+    def forward(self, x):
+        x = self.dense(x)
+        if not self.is_split:
+            return self.mixture(x)[0].sin().mean()
+        (y,) = self.mixture(parallel_layers.mappings.scatter_to_sequence_parallel_region(x))
+        return parallel_layers.mappings.gather_from_sequence_parallel_region(y, 0, False).sin().mean()
+
+
+def tokens_of(replica, number):
+    return torch.randn(4, 2, 3, generator=torch.Generator().manual_seed(10 * number + replica))
+
+
+def mixed_reference(replicas, steps):
+    """Each step's gradient norm in one process, and then the weights."""
+    configured()
+    weights, norms = list(Mixed().parameters()), []
+    optimizer = torch.optim.SGD(weights, 1, 0.5)
+    for number in range(steps):
+        for replica in range(replicas):
+            x = functional.linear(tokens_of(replica, number), *weights[:2]).flatten(0, 1)
+            (mixed_token_by_token(x, *weights[2:], 3).sin().mean() / replicas).backward()
+        norms.append(nn.utils.clip_grad_norm_(weights, 0.02).item())
+        optimizer.step(), optimizer.zero_grad()
+    return norms, weights
+
+
+def mixed_job(tensor=1, zero=True, degree=2):
+    config = configured(tensor, zero=zero, expert_parallel_size=degree)
+    config["optimizer_config"]["max_grad_norm"] = 0.02
+    model = nxd.initialize_parallel_model(config, Mixed)
+    options = {"lr": 1, "momentum": 0.5} | ({"max_norm": 0.02} if zero else {})
+    return model, nxd.initialize_parallel_optimizer(config, torch.optim.SGD, model.parameters(), **options)
+
+
+def mixed_step(model, optimizer, number):
+    model.run_train(tokens_of(state.get_data_parallel_rank(), number).to(get_device()))
+    optimizer.step(), optimizer.zero_grad(), mark_step()
+    return optimizer.grad_norm.item()
+
+
+def has_own_part_of(model, weights):
+    for own, whole in zip(model.parameters(), weights, strict=True):
+        if getattr(own, "expert_model_parallel", False):
+            dim, whole = own.partition_dim, whole.chunk(2)[state.get_expert_model_parallel_rank()]
+            whole = create_local_weight(whole, dim, own.shape[dim], own.partition_stride)
+        assert_close(own.cpu(), whole, **CLOSE)
+
+
+def expert_parallel(folder, tensor=1):
+    """Each rank holds half of the experts, and the job follows one process across a checkpoint."""
+    norms, weights = mixed_reference(dist.get_world_size() // tensor, 3)
+    for zero, tag in ((False, "plain"), (True, "zero")):
+        job = mixed_job(tensor, zero)
+        found = [mixed_step(*job, number) for number in range(2)]
+        nxd.save_checkpoint(folder, tag, *job, use_xser=not zero)
+        nxd.load_checkpoint(folder, tag, *(job := mixed_job(tensor, zero)))
+        assert_close([*found, mixed_step(*job, 2)], norms, **CLOSE)
+        has_own_part_of(job[0], weights)
+    assert (folder / "zero/model/dp_rank_00_ep_rank_01_tp_rank_00_pp_rank_00.pt").exists()
+    if dist.get_rank() == 0:  # Merged and sharded again, the state is what it was.
+        convert = convert_zero_checkpoints.main
+        convert([f"--input_dir={folder}/zero", f"--output_dir={folder}/full", "--convert_to_full"])
+        size = f"--dp_size={state.get_data_parallel_size()}"
+        convert([f"--input_dir={folder}/full", f"--output_dir={folder}/again", "--convert_to_sharded", size])
+    everyones(None)
+    nxd.load_checkpoint(folder, "again", *job)
+    mixed_step(*job, 2), has_own_part_of(job[0], weights)
+    with pytest.raises(NotImplementedError, match="not supported without capacity factor"):
+        Mixed(2)(tokens_of(0, 0))
+    with pytest.raises(ValueError, match="expert-parallel degree of 2, and the job has 1"):
+        nxd.load_checkpoint(folder, "zero", mixed_job(tensor, degree=1)[0])
+    with pytest.raises(RuntimeError, match="not divisible by expert_model_parallel_size"):
+        configured(expert_parallel_size=3)
+
+
+def experts_and_tensors(folder):
+    expert_parallel(folder, tensor=2)
+
+
+def stored_experts(folder):
+    """The golden checkpoint is what `expert_parallel` saves on two ranks."""
+    norms, weights = mixed_reference(2, 3)
+    nxd.load_checkpoint(
+        Path(__file__).parents[1] / "golden/nxd_checkpoint_3_experts", None, *(job := mixed_job())
+    )
+    assert_close(mixed_step(*job, 2), norms[2], **CLOSE)
+    has_own_part_of(job[0], weights)
+
+
+def shuffled_tokens(folder):
+    """The experts drop the last of the tokens that each rank is dealt, and all tokens find their way back."""
+    configured()
+    weights, layer = list(Mixed().mixture.parameters()), Mixed(shuffled=2).mixture
+    parallel_layers.move_model_to_device(layer, get_device())
+    own = tokens_of(dist.get_rank(), 0).to(get_device()).requires_grad_()
+    (result,) = layer(own)
+    result.sin().sum().backward(), mark_step()
+    orders = everyones(layer.shuffle_permutation.tolist())
+    x, expected = (
+        torch.stack([tokens_of(rank, 0).flatten(0, 1) for rank in range(2)]).requires_grad_(),
+        torch.zeros(2, 8, 3),
+    )
+    for holder in range(2):
+        dealt = [0] * 4 + [1] * 4, [token for order in orders for token in order[4 * holder :][:4]]
+        expected[dealt] = mixed_token_by_token(x[dealt], *weights, 3)
+    expected.sin().sum().backward()
+    assert orders[0] != sorted(orders[0])
+    assert_close(
+        [result.cpu().view(8, 3), own.grad.cpu().view(8, 3)],
+        [expected[dist.get_rank()], x.grad[dist.get_rank()]],
+        **CLOSE,
+    )
+
+
+def own_sharding_groups(folder):
+    """Gradients are averaged, and clipped, within each group alone."""
+    configured()
+    size = dist.get_world_size() // 2
+    weight = nn.Parameter(torch.zeros(4, device=get_device()))
+    groups = [list(range(size)), list(range(size, 2 * size))]
+    optimizer = nxd.optimizer.NeuronZero1Optimizer(
+        [weight], torch.optim.SGD, lr=1, max_norm=99, sharding_groups=groups
+    )
+    (weight.sum() * (dist.get_rank() + 1)).backward()
+    optimizer.step(), mark_step()
+    mean = 1 + sum(groups[dist.get_rank() // size]) / size
+    assert weight.tolist() == [-mean] * 4 and optimizer.grad_norm.item() == pytest.approx(2 * mean)
+
+
+def resharded_on_load(folder):
+    """`use_zero1_dcp` loads the state of five replicas."""
+    job = prepared(configured(zero=True))
+    step(*job, 0)
+    with pytest.raises(AssertionError, match="only use DCP for async"):
+        nxd.save_checkpoint(folder, "one", *job, use_zero1_dcp=True)
+    nxd.save_checkpoint(folder, "one", *job, async_save=True, use_zero1_dcp=True)
+    if dist.get_rank() == 0:
+        folders = f"--input_dir={folder}/one", f"--output_dir={folder}/five"
+        convert_zero_checkpoints.main([*folders, "--convert_to_sharded", "--dp_size=5"])
+    everyones(None)
+    with pytest.warns(errors.DeviceWarning, match="NxD cannot load"):
+        nxd.load_checkpoint(folder, "five", *(job := prepared(configured(zero=True))), use_zero1_dcp=True)
+    assert_close([step(*job, number) for number in (1, 2)], reference(3)[0][1:], **CLOSE)
+
+
 def sequence_first_embedding(folder):
     state.destroy_model_parallel()
     state.initialize_model_parallel(2)

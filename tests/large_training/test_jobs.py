@@ -13,10 +13,11 @@ ON_CPU = {"NXD_CPU_MODE": "1", "GLOO_SOCKET_IFNAME": "lo"}
 ON_TWO = "layers copied_keys tensor_and_sequence one_forward_one_backward interleaved zero_one low_rank"
 ON_TWO += " split_context experts convolutions ring_attention sequence_first_embedding"
 ON_TWO += " unsummed_sequence dropout changed_shapes"
+ON_TWO += " expert_parallel stored_experts shuffled_tokens own_sharding_groups resharded_on_load"
 
 
 def job(ranks, names, variables=None, is_slow=False):
-    label = f"{ranks}-{'cpu' if variables else 'device'}-{names.split()[0]}"
+    label = f"{ranks}-{'cpu' if variables is ON_CPU else 'device'}-{names.split()[0]}"
     return pytest.param(
         ranks, names.split(), variables or {}, id=label, marks=[pytest.mark.exhaustive] * is_slow
     )
@@ -35,6 +36,9 @@ def job(ranks, names, variables=None, is_slow=False):
             is_slow=True,
         ),
         job(2, "experts convolutions ring_attention", is_slow=True),
+        job(2, "expert_parallel shuffled_tokens own_sharding_groups resharded_on_load", is_slow=True),
+        job(4, "expert_parallel experts_and_tensors own_sharding_groups", ON_CPU, is_slow=True),
+        job(4, "expert_parallel experts_and_tensors", {"LOCALNEURON_ANY_WORLD_SIZE": "1"}, is_slow=True),
         job(8, "all_three", ON_CPU, is_slow=True),
     ],
 )

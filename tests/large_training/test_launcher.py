@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import struct
 from pathlib import Path
 
@@ -15,12 +16,14 @@ from torch.testing import assert_close
 
 import neuronx_distributed_training
 from distributed.launch import succeeded
-from localneuron.libraries.nxd_training import launcher
+from localneuron.errors import DeviceError
+from localneuron.libraries.nxd_training import config, data, plan
 from neuronx_distributed.scripts import checkpoint_converter
 from serving.llm import generate, greedy, served
 from support import command
 
 ON_CPU = {"NXD_CPU_MODE": "1", "GLOO_SOCKET_IFNAME": "lo"}
+ANY_SIZE = {"LOCALNEURON_ANY_WORLD_SIZE": "1"}
 EXPERIMENT = Path("nemo_experiments/tiny_llama")
 PRETRAINED = "exp_manager.resume_from_checkpoint=sharded"
 WORDS = ["python", "-m", "neuronx_distributed_training", "llama.yaml"]
@@ -41,7 +44,7 @@ def convert(direction, source, target, *options):
 
 def trained_on_cpu(model, ids, objective=None, copies=1):
     """The losses and gradient norms of what `llama.yaml` says."""
-    groups = [{"params": [p for p in model.parameters() if p.dim() == dim]} for dim in (2, 1)]
+    groups = [{"params": [p for p in model.parameters() if min(p.dim(), 2) == dim]} for dim in (2, 1)]
     optimizer = torch.optim.AdamW([groups[0] | {"weight_decay": 0.1}, groups[1]], 1e-2, (0.9, 0.95), 1e-4, 0)
     schedule, history = transformers.get_linear_schedule_with_warmup(optimizer, 1, 8), []
     for _ in range(4):
@@ -56,9 +59,10 @@ def trained_on_cpu(model, ids, objective=None, copies=1):
     return [list(column) for column in zip(*history, strict=True)]
 
 
-def train_resume_and_convert(tensor, pipeline, data, copies=1, more=(), **variables):
+def train_resume_and_convert(tensor, pipeline, data, copies=1, more=(), experts=1, **variables):
     """Leaves a Hugging Face model in `trained`."""
     options = f"--tp_size={tensor}", f"--pp_size={pipeline}", f"--kv_size_multiplier={copies}"
+    options += (f"--ep_size={experts}",)
     convert("from", "start", "sharded", *options, "--save_xser=True")
     overrides = (
         PRETRAINED,
@@ -66,6 +70,7 @@ def train_resume_and_convert(tensor, pipeline, data, copies=1, more=(), **variab
         f"distributed_strategy.tensor_model_parallel_size={tensor}",
         f"distributed_strategy.pipeline_model_parallel_size={pipeline}",
         f"distributed_strategy.kv_replicator={copies}",
+        f"distributed_strategy.expert_model_parallel_size={experts}",
         "exp_manager.create_tensorboard_logger=True",
         *more,
     )
@@ -181,6 +186,24 @@ def test_dpo_and_orpo_learn_across_a_resume(workplace, kind, degrees, variables)
 
 
 @pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["dpo", "orpo"])
+def test_context_parallelism_sums_the_parts_of_an_answer(workplace, kind):
+    save_tokenizer(), convert("from", "start", "sharded")
+    Path("train.jsonl").write_text(
+        (json.dumps({"prompt": "1 2", "chosen": "3 4 5 6", "rejected": "7 8 9"}) + "\n") * 8
+    )
+    beta = f"model_alignment_strategy.{kind}.{'kl_beta' if kind == 'dpo' else 'beta'}=0.5"
+    split = (
+        "trainer.devices=2",
+        "distributed_strategy.context_parallel_size=2",
+        "model.fusions.ring_attention=True",
+    )
+    output = train(PRETRAINED, "data.tokenizer.type=words", beta, *split, **ON_CPU)
+    expected = preference_losses(workplace[0], kind, [([1, 2], [3, 4, 5, 6, 30], [7, 8, 9, 30])])
+    assert logged("reduced_train_loss", output) == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("variables", [ON_CPU, {}])
 def test_context_parallelism_matches_single_process_training(workplace, variables):
     convert("from", "start", "sharded")
@@ -220,8 +243,7 @@ def test_fine_tuning_an_adapter_learns_only_the_answers(workplace):
 
 @pytest.mark.exhaustive
 def test_a_megatron_model_learns_from_indexed_files_alike_at_any_degree(workplace):
-    Path("text.idx").write_bytes(struct.pack("<9sQB", b"MMIDIDX\0\0", 1, 8))
-    (np.arange(200) % 5).astype("<u2").tofile("text.bin")
+    save_indexed("text", np.arange(200) % 5)
     sizes = "num_layers=2 hidden_size=16 num_attention_heads=2 vocab_size=6 qkv_linear=False".split()
     overrides = (
         "model_source=megatron",
@@ -269,9 +291,154 @@ def test_dropout_runs_on_the_device_across_ranks_and_stages(workplace):
         assert losses[0] == pytest.approx(np.log(32), rel=0.05) and losses[3] < losses[0]
 
 
-def test_a_key_that_would_change_the_training_is_refused(workplace):
-    with pytest.raises(NotImplementedError, match=r"data\.eod_mask_loss is not built"):
-        launcher.launch(Path("llama.yaml"), ["data.eod_mask_loss=True"])
+MIXTURE = ["name=tiny_mixtral", "exp_manager.name=tiny_llama"] + [
+    f"model.moe.{each}" for each in ("num_experts=4", "top_k=2", "router_aux_loss_coef=0.1")
+]
+
+
+def save_mixtral(**sizes):
+    shutil.rmtree("start")
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 2, "vocab_size": 32} | sizes
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.MixtralConfig(
+        num_local_experts=4, router_aux_loss_coef=0.05, initializer_range=0.2, **heads, **sizes
+    )
+    (model := transformers.MixtralForCausalLM(config)).save_pretrained("start")
+    return model
+
+
+@pytest.mark.parametrize(
+    ("degrees", "experts", "variables"),
+    [
+        pytest.param((1, 2, 1), 1, ON_CPU, id="dropless-stages-cpu"),
+        pytest.param((2, 1, 2), 2, ON_CPU, id="experts-cpu", marks=pytest.mark.exhaustive),
+        pytest.param((1, 2, 2), 2, ANY_SIZE, id="experts-device", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_mixtral_matches_transformers_resumes_and_converts(workplace, degrees, experts, variables):
+    """Every sample is the same, since the balancing loss depends on which ones share a microbatch."""
+    model, ids = save_mixtral(), workplace[1][:1]
+    Path("train.jsonl").write_text((json.dumps({"input_ids": ids[0].tolist()}) + "\n") * 8)
+    room = (
+        ["model.moe.capacity_factor=1.99"]
+        if experts > 1
+        else ["model.moe.capacity_factor=0", "model.moe.dropless=True"]
+    )
+    output = train_resume_and_convert(*degrees, more=MIXTURE + room, experts=experts, **variables)
+    # transformers does not divide its balancing loss by top_k, so its config has half the weight.
+    losses, norms = trained_on_cpu(model, ids, lambda: model(ids, labels=ids, output_router_logits=True).loss)
+    assert logged("reduced_train_loss", output) == pytest.approx(losses, rel=1e-4)
+    assert logged("gradient_norm", output) == pytest.approx(norms, rel=1e-3)
+    converted = transformers.AutoModelForCausalLM.from_pretrained("trained")
+    assert_close(converted.state_dict(), model.state_dict(), rtol=0, atol=2e-4)
+
+
+def planned(*overrides, workers=1):
+    return plan.make(config.read(Path("llama.yaml"), overrides), workers)
+
+
+MEGATRON = ["model_source=megatron", "data.train_dir=null", "data.tokenizer.type=words"] + [
+    f"model.{each}"
+    for each in "num_layers=2 hidden_size=16 num_attention_heads=4 vocab_size=31 qkv_linear=False".split()
+]
+LIKE_LLAMA = [
+    f"model.{each}"
+    for each in "num_kv_heads=2 ffn_hidden_size=21 activation=swiglu normalization=rmsnorm has_bias=False "
+    "position_embedding_type=rope share_embeddings_and_output_weights=False layernorm_epsilon=1e-6".split()
+]
+
+
+def save_indexed(name, tokens):
+    Path(f"{name}.idx").write_bytes(struct.pack("<9sQB", b"MMIDIDX\0\0", 1, 8))
+    np.asarray(tokens).astype("<u2").tofile(f"{name}.bin")
+
+
+def test_a_converted_megatron_model_interpolates_positions_and_skips_ends_of_documents(workplace):
+    ids = workplace[1] % 30
+    ids[:, 3] = 30
+    save_tokenizer(), save_indexed("text", ids), convert("from", "start", "sharded", "--model_style=megatron")
+    options = "data.data_prefix=[text] data.eod_mask_loss=True data.no_seqlen_plus_one_input_tokens=True"
+    options += " model.positition_interpolation_factor=2 model.position_abf_factor=0.01"
+    options += " model.fp32_residual_connection=True"
+    output = train(PRETRAINED, *MEGATRON, *LIKE_LLAMA, *options.split(), **ON_CPU)
+    rope = {"rope_type": "linear", "factor": 2.0, "rope_theta": 100.0}
+    model = transformers.AutoModelForCausalLM.from_pretrained("start", rope_parameters=rope)
+    labels = ids.index_fill(1, torch.tensor(4), -100)
+    losses, _ = trained_on_cpu(model, ids, lambda: model(ids, labels=labels).loss)
+    assert logged("reduced_train_loss", output) == pytest.approx(losses, rel=1e-4)
+
+
+def test_data_sets_are_blended_by_weight_and_positions_restart(workplace):
+    save_tokenizer(), save_indexed("a", [1, 30, 1, 1, 30, 30, 1, 1] * 20 + [1]), save_indexed("b", [2] * 8001)
+    options = "data.data_prefix=[3,a,1,b]", "data.splits_string=1,1,0", "data.reset_position_ids=True"
+    train, validation = data.load(job := planned(*MEGATRON, *options))
+    batch = data.batch(train, range(train.count), job)
+    assert batch["input_ids"][:, 0].bincount().tolist() == [0, 24, 8]
+    assert {tuple(row) for row in batch["position_ids"].tolist()} == {
+        (0, 1, 0, 1, 2, 0, 0, 1),
+        tuple(range(8)),
+    }
+    assert set(data.batch(validation, range(32), job)["input_ids"][:, 0].tolist()) == {1, 2}
+    train, validation = data.load(
+        job := planned(*MEGATRON, "data.data_prefix={train: [a], validation: [b], test: [b]}")
+    )
+    assert (train.count, validation.count) == (20, 1000)
+
+
+@pytest.mark.exhaustive
+def test_megatrons_options_run_on_the_device(workplace):
+    """With a Sinkhorn router in every second layer, shuffled tokens, restarted positions and NovoGrad."""
+    save_tokenizer(), save_indexed("text", np.tile([1, 2, 3, 4, 30], 80))
+    options = """data.data_prefix=[1,text,2,text] data.reset_position_ids=True model.activation=swiglu
+        model.has_bias=False model.share_embeddings_and_output_weights=False model.moe.num_experts=4
+        model.moe.frequency=2 model.moe.capacity_factor=2 model.moe.routing_algorithm=sinkhorn
+        model.moe.sinkhorn_tol=None model.moe.sinkhorn_iterations=3 model.moe.output_router_logits=True
+        model.moe.router_aux_loss_coef=0.01 model.activations_checkpoint_granularity=full trainer.devices=4
+        distributed_strategy.expert_model_parallel_size=2 distributed_strategy.token_shuffle_group_size=2
+        distributed_strategy.pipeline_model_parallel_size=2 model.optim.name=novograd model.optim.lr=0.05"""
+    losses = logged("reduced_train_loss", train(*MEGATRON, *options.split(), **ANY_SIZE))
+    assert losses[0] == pytest.approx(np.log(31), rel=0.05) and losses[3] < losses[0] - 0.1
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        ("data.reset_attention_mask=True", "does not support attention mask reset"),
+        ("model.fp16_lm_cross_entropy=True", "needs fp16 logits"),
+        ("model.moe.num_experts=2 model.moe.capacity_factor=0", "capacity factor greater than 0"),
+        ("model.moe.num_experts=2 model.moe.capacity_factor=1", "need SwiGLU without biases"),
+        ("distributed_strategy.expert_model_parallel_size=2", "invalid implied expert data parallel degree"),
+    ],
+)
+def test_what_nxd_training_refuses_is_the_devices_error(workplace, overrides, words):
+    with pytest.raises(DeviceError, match=words):
+        planned(*MEGATRON, *overrides.split())
+
+
+@pytest.mark.exhaustive
+def test_a_cores_predicted_memory_falls_by_the_experts_that_it_gives_up(workplace):
+    sizes = {"hidden_size": 512, "intermediate_size": 8192, "num_attention_heads": 4, "vocab_size": 32}
+    table = {
+        "model_type": "mixtral",
+        "num_hidden_layers": 1,
+        "num_key_value_heads": 4,
+        "num_experts_per_tok": 2,
+    }
+    Path("start/config.json").write_text(json.dumps(table | sizes))
+    peaks = []
+    for degree in (1, 2):
+        overrides = (
+            "trainer.devices=2",
+            f"distributed_strategy.expert_model_parallel_size={degree}",
+            "model.moe.capacity_factor=1",
+        )
+        succeeded(
+            command("localneuron", "check", "--dry", "--json=report.json", "--", *WORDS, *MIXTURE, *overrides)
+        )
+        peaks.append(json.loads(Path("report.json").read_text())["cores"][0]["peak_bytes"])
+    two_experts = 2 * 3 * 512 * 8192 * 4
+    # Their weights and gradients go, and ZeRO-1 had already halved the rest.
+    assert 2 * two_experts <= peaks[0] - peaks[1] <= 5 * two_experts
 
 
 @pytest.mark.exhaustive

@@ -16,9 +16,11 @@ from transformers.models.mixtral import modeling_mixtral
 
 import neuronx_distributed as nxd
 from large_training.networks import Block, Network
+from localneuron.errors import DeviceError
 from localneuron.libraries.nxd import sharding
 from localneuron.libraries.nxd.parallel_state import recording_as
 from localneuron.libraries.nxd.pipeline import schedule
+from localneuron.libraries.nxd_training.optimization import Novograd
 from neuronx_distributed.modules import moe
 from neuronx_distributed.modules.lora import LoraConfig, get_lora_model
 from neuronx_distributed.modules.qkv_linear import GQAQKVColumnParallelLinear
@@ -135,6 +137,7 @@ def test_recomputation_repeats_a_ranks_own_dropout(alone):
 
 
 def test_adapters_on_plain_layers_merge_into_the_same_model():
+    torch.manual_seed(0)
     config = LoraConfig(lora_rank=2, target_modules=["0", "1"], bias="lora_only", use_rslora=True)
     plain, ids = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 4), nn.Linear(4, 2)), torch.arange(5)
     model = get_lora_model(copy.deepcopy(plain), config)
@@ -146,6 +149,48 @@ def test_adapters_on_plain_layers_merge_into_the_same_model():
     plain.load_state_dict(model.state_dict())
     assert_close(plain(ids), model(ids))
     assert plain(ids).sum() < before.sum() - 0.1
+
+
+def test_adapters_on_convolutions_merge_into_the_same_model():
+    torch.manual_seed(0)
+    config = LoraConfig(lora_rank=2, target_modules=["0", "1"], merge_lora=True)
+    plain = nn.Sequential(nn.Conv2d(2, 3, (3, 2), 2, 1), transformers.pytorch_utils.Conv1D(4, 4))
+    model, x = get_lora_model(copy.deepcopy(plain), config), torch.randn(2, 2, 6, 6)
+    assert_close(model(x), before := plain(x))
+    model(x).sin().sum().backward()
+    torch.optim.SGD(model.parameters(), lr=0.01).step()
+    plain.load_state_dict(model.state_dict())
+    assert_close(plain(x), model(x))
+    assert not torch.allclose(plain(x), before)
+    with pytest.raises(ValueError, match=r"Target module Conv1d.* is not supported"):
+        get_lora_model(nn.Sequential(nn.Conv1d(2, 2, 1)), config)
+
+
+@pytest.mark.parametrize("option", [{"dilation": 2}, {"groups": 2}, {"padding_mode": "reflect"}])
+def test_a_parallel_convolution_refuses_what_nxd_does(option):
+    with recording_as(0, 2), pytest.raises(DeviceError, match="is not yet supported"):
+        nxd.parallel_layers.layers.OutputChannelParallelConv2d(4, 4, 3, **option)
+
+
+def test_a_parallel_embedding_takes_pytorchs_options():
+    options, ids = {"max_norm": 0.5, "scale_grad_by_freq": True}, torch.tensor([1, 1, 3])
+    with recording_as(0, 1):
+        tables = [
+            (torch.manual_seed(0), kind(4, 3, **options))[1]
+            for kind in (nxd.parallel_layers.ParallelEmbedding, nn.Embedding)
+        ]
+    for table in tables:
+        table(ids).square().sum().backward()
+    assert_close(*([table.weight, table.weight.grad] for table in tables))
+
+
+def test_novograd_normalises_each_tensors_gradient():
+    weight = nn.Parameter(torch.ones(2))
+    optimizer = Novograd([weight], lr=1, betas=(0.5, 0.75), eps=0)
+    for gradient in ([3.0, 4.0], [0.0, 325**0.5]):  # The second moments are 25 and 100.
+        weight.grad = torch.tensor(gradient)
+        optimizer.step()
+    assert weight.tolist() == pytest.approx([1 - 0.6 - 0.3, 1 - 0.8 - 0.4 - 325**0.5 / 10])
 
 
 def test_adamw_keeps_fp32_moments_for_bf16_weights():

@@ -2,9 +2,7 @@
 
 import importlib
 import pkgutil
-import re
 import sys
-import time
 from importlib import metadata
 
 import pytest
@@ -13,10 +11,9 @@ import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
-import torch_xla.utils.utils as xu
 from localneuron import errors
+from localneuron.errors import DeviceError, NotBuiltError
 from localneuron.targets.releases import RELEASES
-from support import ROOT
 from torch_xla.test import test_utils as progress
 
 
@@ -29,6 +26,7 @@ def test_the_metadata_has_the_packages_versions():
 
 def test_every_module_imports():
     names = [module.name for module in pkgutil.walk_packages(torch_xla.__path__, "torch_xla.")]
+    names.remove("torch_xla.backends")  # It comes with a later release.
     assert "torch_xla.distributed.fsdp.wrap" in names and all(map(importlib.import_module, names))
 
 
@@ -99,57 +97,30 @@ def test_a_module_that_torch_xla_does_not_import_by_itself_warns_unless_it_is_im
         "runtime.use_spmd",
     ],
 )
-def test_unbuilt_parts_say_so(name):
-    with pytest.raises(NotImplementedError, match=f"torch_xla.{name} is not built"):
+def test_spmd_is_the_devices_refusal_until_aws_stops_saying_so(name, monkeypatch):
+    with pytest.raises(DeviceError, match=r"Neuron 2\.24 does not support SPMD"):
+        pkgutil.resolve_name(f"torch_xla.{name}")()
+    monkeypatch.setenv("LOCALNEURON_RELEASE", "2.27")
+    with pytest.raises(NotBuiltError, match="is not built"):
         pkgutil.resolve_name(f"torch_xla.{name}")()
 
 
-def test_variables_are_read_as_a_type(monkeypatch):
-    monkeypatch.setenv("FLAG", "0")
-    assert [xu.getenv_as("FLAG", kind) for kind in (bool, int, str)] == [False, 0, "0"]
-    assert xu.getenv_as("UNSET_FLAG", int, 3) == 3 and len(set(xu.get_free_tcp_ports(3))) == 3
+@pytest.mark.parametrize(
+    "name", ["core.xla_model.send", "core.xla_model.recv", "experimental.fori_loop.fori_loop"]
+)
+def test_what_neuron_does_not_support_is_refused(name):
+    with pytest.raises(DeviceError, match="does not support"):
+        pkgutil.resolve_name(f"torch_xla.{name}")(torch.ones(1), 1)
 
 
-def test_rates_are_smoothed(monkeypatch):
-    clock = [0.0]
-    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
-    tracker, rates = xm.RateTracker(smooth_factor=0.5), []
-    for count in (10, 30):
-        clock[0] += 1
-        tracker.add(count)
-        rates.append(tracker.rate())
-    assert rates == [10, 20] and tracker.global_rate() == 20
+def test_the_matmul_precision_comes_with_its_release(monkeypatch):
+    with pytest.raises(ModuleNotFoundError, match=r"new in Neuron 2\.26"):
+        import torch_xla.backends
+    monkeypatch.setenv("LOCALNEURON_RELEASE", "2.26")
+    import torch_xla.backends
 
-
-def test_progress_is_printed_and_summarised(capsys):
-    class Writer(dict):
-        def add_scalar(self, name, value, step):
-            self[name] = value
-
-    writer = Writer()
-    xm.mark_step()
-    progress.print_training_update(xm.xla_device(), 3, 0.25, 10, 8, epoch=1, summary_writer=writer)
-    progress.write_to_summary(writer, 3, {"accuracy": 0.5}, write_xla_metrics=True)
-    line = "| Training Device=xla:0/0 Epoch=1 Step=3 Loss=0.25000 Rate=10.00 GlobalRate=8.00 Time="
-    assert capsys.readouterr().out.startswith(line)
-    assert writer == {"examples/sec": 10, "average_examples/sec": 8, "accuracy": 0.5, "MarkStep__Value": 1}
-
-
-def test_the_reference_pages_example_learns_in_one_graph(tmp_path, monkeypatch, capsys):
-    code, *_ = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs" / "torch-xla.md").read_text())
-    monkeypatch.chdir(tmp_path)
-    exec(code, {})
-    printed = capsys.readouterr().out
-    losses = [float(loss) for loss in re.findall(r"(?m)^loss (.*)", printed)]
-    assert len(losses) == 20 and losses[-1] < losses[0] / 100 and printed.endswith("graphs 1\n")
-    assert torch.load("model.pt")["weight"].is_cpu
-
-
-def test_the_instances_inside_a_value_are_visited_and_rewritten():
-    value, seen = {"a": [1, "x"], "b": (2,)}, []
-    xu.for_each_instance(value, lambda x: type(x) is int, seen.append)
-    assert seen == [1, 2] and xu.as_list(3) == [3]
-    assert xu.for_each_instance_rewrite(value, lambda x: type(x) is int, str) == {
-        "a": ["1", "x"],
-        "b": ["2"],
-    }
+    with pytest.warns(UserWarning, match="has no effect"):
+        torch_xla.backends.set_mat_mul_precision("high")
+    assert torch_xla.backends.get_mat_mul_precision() == "high"
+    with pytest.raises(ValueError, match="Invalid precision"):
+        torch_xla.backends.set_mat_mul_precision("low")

@@ -1,3 +1,3 @@
-from localneuron.libraries.nxd.optimizers import NeuronZero1Optimizer
+from localneuron.libraries.nxd.optimizers import NeuronEPZero1Optimizer, NeuronZero1Optimizer
 
-__all__ = ["NeuronZero1Optimizer"]
+__all__ = ["NeuronEPZero1Optimizer", "NeuronZero1Optimizer"]

@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.xla.unbuilt import extract_compiled_graph
+from localneuron.frontends.torch.xla.unsupported import extract_compiled_graph
 
 __all__ = ["extract_compiled_graph"]

@@ -52,7 +52,7 @@ from localneuron.frontends.torch.xla.saving import save
 from localneuron.frontends.torch.xla.steps import unlazy, wait_device_ops
 from localneuron.frontends.torch.xla.transfers import check_view_sharing, send_cpu_data_to_device
 from localneuron.frontends.torch.xla.transfers import maybe_convert_to_cpu as _maybe_convert_to_cpu
-from localneuron.frontends.torch.xla.unbuilt import ShardingSpec, recv, send
+from localneuron.frontends.torch.xla.unsupported import ShardingSpec, recv, send
 from localneuron.frontends.torch.xla.utilities import RateTracker
 from localneuron.frontends.torch.xla.world import is_master_ordinal
 from localneuron.frontends.torch.xla.world import local_ordinal as get_local_ordinal

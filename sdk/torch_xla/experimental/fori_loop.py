@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.xla.unbuilt import fori_loop, while_loop
+from localneuron.frontends.torch.xla.unsupported import fori_loop, while_loop
 
 __all__ = ["fori_loop", "while_loop"]

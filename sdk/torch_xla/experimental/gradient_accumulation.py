@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.xla.unbuilt import gradient_accumulation
+from localneuron.frontends.torch.xla.loops import gradient_accumulation
 
 __all__ = ["gradient_accumulation"]

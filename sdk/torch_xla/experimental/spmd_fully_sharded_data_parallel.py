@@ -1,3 +1,3 @@
-from localneuron.frontends.torch.xla.unbuilt import SpmdFullyShardedDataParallel
+from localneuron.frontends.torch.xla.unsupported import SpmdFullyShardedDataParallel
 
 __all__ = ["SpmdFullyShardedDataParallel"]

@@ -55,6 +55,7 @@ class Chip:
     infinities_become_nan: bool = False
     keeps_numerical_errors: bool = False  # After one NaN, a core's later executions fail too.
     runs_custom_operators: bool = False  # Those written in C++.
+    interleaves_groups_of_four: bool = False  # NxD spreads 4 tensor-parallel ranks over the instance.
     replicates_kv_heads_adjacently: bool = False  # In NxD: K0 K0 K1 K1, not K0 K1 K0 K1.
     has_gen3_instructions: bool = False  # Those that NKI allows from `nc_version.gen3` on.
     has_variable_size_collectives: bool = False  # In the releases that have them.
@@ -105,6 +106,7 @@ TRAINIUM = Chip(
     link_bytes_per_second=96 * GiB,
     serving_degrees=(1, 2, 8, 16, 32),
     training_degrees=(1, 2, 8, 32),
+    interleaves_groups_of_four=True,
     infinities_become_nan=True,
     keeps_numerical_errors=True,
     runs_custom_operators=True,

@@ -126,6 +126,7 @@ class Release:
     lowers_bitwise_shifts: bool = False  # Otherwise `bitwise_left_shift` and its twin run on the CPU.
     scatter_fallback_takes_cpu_operands: bool = True  # Where `scatter_reduce` runs on the CPU.
     masked_select_takes_cpu_input: bool = False
+    refuses_spmd: bool = True  # AWS calls it unsupported up to PyTorch 2.8.
     nxd_layers_need_parallel_state: bool = True
     chunked_attention_has_kernel: bool = False  # In NxD Inference, as is the next.
     decodes_with_expert_parallelism: bool = False
@@ -186,6 +187,9 @@ _CHANGES: tuple[dict[str, Any], ...] = (
             "neuronx_distributed.trace.ModelBuilder(compiler_flag_hook)": "Give the flags to `add`.",
             "torch_xla.sync(reset_scope)": "Use xm.mark_step(reset_scope=...).",
             "torch_xla.compile(max_different_graphs)": "Leave it out.",
+            "torch_xla.backends": "Set the precision with the compiler's --auto-cast.",
+            "torch_xla.experimental.scan.scan(is_fn_pure)": "Leave it out.",
+            "torch_xla.experimental.scan_layers.scan_layers(is_layer_pure)": "Leave it out.",
         },
         removed_names={
             f"{_XM}.get_ordinal": "Use torch_xla.runtime.global_ordinal().",
@@ -225,7 +229,7 @@ _CHANGES: tuple[dict[str, Any], ...] = (
         },
         pythons="3.10 to 3.12", default_cast="none", mixed_precision_accumulation=True,
         new_flags=frozenset({"--disable-mixed-precision-accumulation"}),
-        has_error_codes=True, has_neuron_explorer=True,
+        has_error_codes=True, has_neuron_explorer=True, refuses_spmd=False,
         scatter_fallback_takes_cpu_operands=False, masked_select_takes_cpu_input=True,
     ),
     dict(

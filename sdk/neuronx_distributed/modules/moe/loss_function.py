@@ -1,3 +1,3 @@
-from localneuron.libraries.nxd.moe import load_balancing_loss_func
+from localneuron.libraries.nxd.routing import load_balancing_loss_func
 
 __all__ = ["load_balancing_loss_func"]

@@ -1,3 +1,3 @@
-from localneuron.libraries.nxd.moe import RouterBase, RouterSinkhorn, RouterTopK
+from localneuron.libraries.nxd.routing import RouterBase, RouterSinkhorn, RouterTopK
 
 __all__ = ["RouterBase", "RouterSinkhorn", "RouterTopK"]

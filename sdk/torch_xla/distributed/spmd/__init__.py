@@ -2,7 +2,7 @@ from localneuron.frontends.torch.xla.distributed.fsdp_utils import (
     XLAPatchedLinear,
     xla_patched_nn_linear_forward,
 )
-from localneuron.frontends.torch.xla.unbuilt import (
+from localneuron.frontends.torch.xla.unsupported import (
     HybridMesh,
     Mesh,
     ShardingSpec,

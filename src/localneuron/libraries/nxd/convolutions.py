@@ -3,27 +3,27 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from localneuron import differences
+from localneuron.frontends.torch.xla.refusals import DeviceNotImplementedError
 from localneuron.libraries.nxd import mappings
-from localneuron.libraries.nxd.layers import Device, Init, ParallelLayer, bias_init, linear_init
+from localneuron.libraries.nxd.layers import Device, Init, SingleWeight
 from localneuron.libraries.nxd.splits import Split
 
 Pair = int | tuple[int, int]
 
-_UNBUILT = differences.NotBuilt(
-    "Groups and padding modes in parallel convolutions",
-    "The real NxD raises `NotImplementedError` for them too.",
+_UNSUPPORTED = differences.Refusal(
+    "NxD's parallel convolutions take no dilation, no groups, and no padding but with zeros.",
+    "real library",
+    fix="Keep this layer as an nn.Conv2d, which every rank computes.",
+    raises=DeviceNotImplementedError,
 )
 differences.Matched("The parallel convolutions take the arguments of `nn.Conv2d`.", "real library")
 
 
-class _ParallelConv2d(ParallelLayer):
-    weight: nn.Parameter
-    bias: nn.Parameter | None
-
+class _ParallelConv2d(SingleWeight):
     def __init__(
         self,
         split_dim: int,
@@ -45,10 +45,14 @@ class _ParallelConv2d(ParallelLayer):
         tensor_model_parallel_group: Any = None,
     ) -> None:
         super().__init__(tensor_model_parallel_group, dtype, device)
-        if groups != 1 or padding_mode != "zeros":
-            raise _UNBUILT.error(
-                "This parallel convolution is not built", cause="it has groups, or pads with other than zeros"
-            )
+        cause = "NxD shards only a plain convolution"
+        if dilation not in (1, (1, 1)):
+            _UNSUPPORTED.refuse(f"Non-1 dilation is not yet supported. Received: {dilation}", cause=cause)
+        if groups != 1:
+            raise _UNSUPPORTED.error(f"Non-1 groups is not yet supported. Received: {groups}", cause=cause)
+        if padding_mode != "zeros":
+            text = f"Non-zeros padding is not yet supported. Received: {padding_mode}"
+            raise _UNSUPPORTED.error(text, cause=cause)
         self.in_channels, self.out_channels = in_channels, out_channels
         self.kernel_size = (kernel_size,) * 2 if isinstance(kernel_size, int) else tuple(kernel_size)
         self.stride, self.padding, self.dilation = stride, padding, dilation
@@ -60,14 +64,6 @@ class _ParallelConv2d(ParallelLayer):
         if bias:
             self._declare("bias", (out_channels,), None if split_dim else split)
         self.initialize_weight_and_bias()
-
-    def init_weight_cpu(self) -> None:
-        whole = self._initialize("weight", self.arg_init_method or linear_init)
-        self.master_weight = whole if self.keep_master_weight else None
-
-    def initialize_weight_and_bias(self) -> None:
-        self.init_weight_cpu()
-        self._initialize("bias", bias_init(self.in_channels * self.kernel_size[0] * self.kernel_size[1]))
 
     def _convolved(self, x: Tensor) -> Tensor:
         return functional.conv2d(x, self.weight, None, self.stride, self.padding, self.dilation)

@@ -9,7 +9,7 @@ from torch import Tensor
 from localneuron import differences
 from localneuron.libraries.nxd import grid
 from localneuron.libraries.nxd.groups import Group
-from localneuron.libraries.nxd.splits import is_split
+from localneuron.libraries.nxd.splits import is_expert_parallel, is_split
 
 differences.Matched(
     "A gradient norm counts every copy of a key-value head, so `kv_size_multiplier` makes it larger.",
@@ -83,14 +83,20 @@ def get_grad_norm(parameters: Iterable[Tensor] | Tensor, norm_type: float | str 
             "No parameter is marked as tensor-parallel, so the gradient norm takes each for a copy",
             cause="`model.to(device)` drops the marks, here as on the device",
         )
-    terms = [(g, weight_of(p)) for p in listed if (g := gradient_of(p)) is not None]
-    device = listed[0].device if listed else torch.device("cpu")
-    return norm_of(terms, (place.tensor, place.pipeline), device, float(norm_type))
+    terms = [(g, p) for p in listed if (g := gradient_of(p)) is not None]
+    return _model_norm(terms, listed[0].device if listed else torch.device("cpu"), float(norm_type))
 
 
 def get_param_norm(parameters: Iterable[Tensor]) -> Tensor:
-    listed, place = list(parameters), grid.current()
-    return norm_of([(p, weight_of(p)) for p in listed], (place.tensor, place.pipeline), listed[0].device)
+    listed = list(parameters)
+    return _model_norm([(p, p) for p in listed], listed[0].device)
+
+
+def _model_norm(pairs: Sequence[tuple[Tensor, Tensor]], device: torch.device, order: float = 2) -> Tensor:
+    """Compute the norm over one replica of the model. Each tensor comes with its parameter."""
+    place = grid.current()
+    terms = [(x, weight_of(p) / (1 if is_expert_parallel(p) else place.expert_degree)) for x, p in pairs]
+    return norm_of(terms, (place.experts, place.tensor, place.pipeline), device, order)
 
 
 def clip_grad_norm(
@@ -103,10 +109,16 @@ def clip_grad_norm(
     return norm
 
 
-def bucket_allreduce_gradients(grads_list: Sequence[Tensor]) -> None:
-    """Average gradients over the model's replicas, in place."""
-    replicas = grid.current().replicas
-    replicas.sum_in_place(grads_list[::-1], 1 / replicas.size())
+def bucket_allreduce_gradients(grads_list: Sequence[Tensor], reduce_over_ep_group: bool = False) -> None:
+    """Average gradients over the model's replicas, in place.
+
+    With expert parallelism, those that are not an expert's need a second call, with `reduce_over_ep_group`.
+    """
+    place = grid.current()
+    if reduce_over_ep_group:
+        place.experts.sum_in_place(grads_list[::-1])
+    else:
+        place.expert_replicas.sum_in_place(grads_list[::-1], 1 / place.replicas.size())
 
 
 def sequence_parallel_gradients(optimizer: torch.optim.Optimizer) -> list[Tensor]:

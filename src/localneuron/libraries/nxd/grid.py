@@ -1,4 +1,7 @@
-"""The grid of ranks. From outermost to innermost: pipeline, data, context and tensor parallel."""
+"""The grid of ranks. From outermost to innermost: pipeline, data, context and tensor parallel.
+
+Expert parallelism adds no ranks: neighbouring replicas share the experts among them.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,9 +14,11 @@ from typing import Any
 import numpy as np
 import torch.distributed as dist
 
+from localneuron.device.collectives.observed import SharedBatch
 from localneuron.errors import DeviceError, DeviceValueError
 from localneuron.libraries.nxd import groups
 from localneuron.libraries.nxd.groups import CpuGroup, Group, Mesh, RecordedGroup, job
+from localneuron.simulations import current_events
 from localneuron.targets import releases
 
 _PIPELINE, _DATA, _CONTEXT, _TENSOR = range(4)
@@ -34,6 +39,7 @@ class Grid:
     shape: tuple[int, int, int, int]
     rank: int
     kind: type[Group]
+    expert_degree: int = 1
 
     def _along(self, *axes: int) -> Group:
         return self.kind(_mesh(self.shape, axes), self.rank)
@@ -58,6 +64,26 @@ class Grid:
     def replicas(self) -> Group:
         """The ranks that hold the same weights, and average their gradients."""
         return self._along(_DATA, _CONTEXT)
+
+    def split_replicas(self, size: int) -> tuple[Group, Group]:
+        """Divide the replicas into runs of `size`. Return this rank's run, and its like in the other runs."""
+        shape = self.shape[_PIPELINE], self.replicas.size() // size, size, self.shape[_TENSOR]
+        return self.kind(_mesh(shape, (2,)), self.rank), self.kind(_mesh(shape, (1,)), self.rank)
+
+    @cached_property
+    def experts(self) -> Group:
+        """The ranks that hold different experts, and exchange their tokens."""
+        return self.split_replicas(self.expert_degree)[0]
+
+    @cached_property
+    def expert_replicas(self) -> Group:
+        """The ranks that hold the same experts."""
+        return self.split_replicas(self.expert_degree)[1]
+
+    @cached_property
+    def sharing_batch(self) -> Group:
+        """The ranks that work on the same samples."""
+        return self._along(_PIPELINE, _CONTEXT, _TENSOR)
 
     @cached_property
     def world(self) -> Group:
@@ -92,6 +118,7 @@ class Grid:
         return self.connected(group) if self.kind is CpuGroup else group
 
 
+_ALONE = Grid((1, 1, 1, 1), 0, RecordedGroup)
 _recorded: ContextVar[Grid | None] = ContextVar("recorded", default=None)
 
 
@@ -110,10 +137,13 @@ def current() -> Grid:
 
 
 def establish(grid: Grid | None) -> None:
-    job.grid, job.process_groups = grid, {}
+    job.grid, job.process_groups, job.token_shuffle = grid, {}, None
     if grid:
         for group in (grid.tensor, grid.data, grid.pipeline, grid.context, grid.replicas, grid.world):
             grid.connected(group)
+        for group in (grid.experts, grid.expert_replicas):
+            grid.connected(group)
+        current_events().record(SharedBatch(grid.sharing_batch.ranks))
 
 
 def is_recording() -> bool:
@@ -136,7 +166,11 @@ def recording_as(rank: int, degree: int) -> Iterator[None]:
         _recorded.reset(token)
 
 
+def expert_group() -> Group:
+    return (find() or _ALONE).experts
+
+
 def tensor_group(process_group: Any = None) -> Group:
     if process_group is None and not find() and not releases.selected().nxd_layers_need_parallel_state:
-        return Grid((1, 1, 1, 1), 0, RecordedGroup).tensor
+        return _ALONE.tensor
     return current().tensor if process_group is None else groups.from_process_group(process_group)

@@ -35,6 +35,7 @@ class JobState:
     """
 
     grid: Any = None
+    token_shuffle: "Group | None" = None
     # These are not fields of a `Group`, so that a layer which holds one can be copied and pickled.
     process_groups: dict["Group", Any] = field(default_factory=dict)
 
@@ -89,6 +90,15 @@ class Group:
             return x.narrow(dim, 0, self._share(x, dim)).contiguous()
         return self._reduce_scatter(x.detach(), dim % x.dim())
 
+    def all_to_all(self, x: Tensor, split_dim: int, concat_dim: int) -> Tensor:
+        """Send each rank its part of `split_dim`, and join the parts that arrive along `concat_dim`."""
+        if self.size() == 1:
+            return x
+        if x.is_meta:
+            return torch.cat([self.local_shard(x, split_dim)] * self.size(), concat_dim)
+        self._share(x, split_dim)
+        return self._all_to_all(x.detach(), split_dim, concat_dim)
+
     def local_shard(self, x: Tensor, dim: int) -> Tensor:
         share = self._share(x, dim)
         return x.narrow(dim, self.rank() * share, share).contiguous()
@@ -96,6 +106,9 @@ class Group:
     def sum_in_place(self, tensors: Sequence[Tensor], scale: float = 1.0) -> None:
         if self.size() > 1 and tensors and not tensors[0].is_meta:
             self._sum_in_place([x.detach() for x in tensors], scale)
+        elif scale != 1:
+            for x in tensors:
+                x.detach().mul_(scale)
 
     def gather_objects(self, tag: str, value: Any = None) -> list[Any]:
         """All-gather a Python object. It goes through the hosts, so it also works in a dry run."""
@@ -121,6 +134,9 @@ class Group:
 
     def _reduce_scatter(self, x: Tensor, dim: int) -> Tensor:
         return collectives.reduce_scatter("sum", x, 1.0, dim, self.size(), self.mesh)
+
+    def _all_to_all(self, x: Tensor, split_dim: int, concat_dim: int) -> Tensor:
+        return collectives.all_to_all(x, split_dim, concat_dim, self.size(), self.mesh)
 
     def _sum_in_place(self, tensors: list[Tensor], scale: float) -> None:
         for bucket in collectives.buckets(tensors, settings.GRADIENT_BUCKET_MB.get() or _BUCKET_MB):
@@ -154,6 +170,11 @@ class CpuGroup(_UnbucketedGroup):
 
     def _reduce_scatter(self, x: Tensor, dim: int) -> Tensor:
         return self.local_shard(self._all_reduce(x, "sum"), dim)
+
+    def _all_to_all(self, x: Tensor, split_dim: int, concat_dim: int) -> Tensor:
+        return torch.cat(
+            [self.local_shard(each, split_dim) for each in self._all_gather(x[None], 0)], concat_dim
+        )
 
 
 class RecordedGroup(_UnbucketedGroup):

@@ -52,10 +52,6 @@ differences.Matched(
     "`ParallelEmbedding` takes `padding_idx=0` for none, and trains that row.", "real library"
 )
 _TILED = differences.IgnoredOption("`tile_cc` of NxD's layers", "A collective is predicted as one transfer.")
-_UNBUILT = differences.NotBuilt(
-    "`max_norm`, `scale_grad_by_freq` and `sparse` of `ParallelEmbedding`",
-    "Each rank does a plain lookup in its shard, with a dense gradient.",
-)
 differences.Matched("A layer's size must divide by the degree, unless it is padded.", "manual")
 differences.Matched(
     "A layer that is made on the device draws its own shard there, from the stream that "
@@ -179,13 +175,13 @@ class ParallelLinear(ParallelLayer):
         return [functional.linear(whole, weight) for weight in weights]
 
 
-class _SingleLinear(ParallelLinear):
+class SingleWeight(ParallelLayer):
+    """A layer with one weight and perhaps a bias, which start as PyTorch's do."""
+
     weight: nn.Parameter
     bias: nn.Parameter | None
-    input_size: int
-    output_size: int
+    arg_init_method: Init | None
     keep_master_weight: bool
-    skip_bias_add: bool
 
     def init_weight_cpu(self) -> None:
         whole = self._initialize("weight", self.arg_init_method or linear_init)
@@ -193,7 +189,14 @@ class _SingleLinear(ParallelLinear):
 
     def initialize_weight_and_bias(self) -> None:
         self.init_weight_cpu()
-        self._initialize("bias", bias_init(self.input_size))
+        inputs = math.prod(self.splits["weight"].whole_shape(self.weight)[1:])
+        self._initialize("bias", bias_init(inputs))
+
+
+class _SingleLinear(SingleWeight, ParallelLinear):
+    input_size: int
+    output_size: int
+    skip_bias_add: bool
 
     def _with_bias(self, y: Tensor) -> Any:
         if self.skip_bias_add:
@@ -352,10 +355,8 @@ class ParallelEmbedding(ParallelLayer):
     ) -> None:
         super().__init__(tensor_model_parallel_group, dtype, device)
         options.note_set(_TILED, tile_cc=tile_cc)
-        if max_norm is not None or scale_grad_by_freq or sparse:
-            raise _UNBUILT.error(
-                "This ParallelEmbedding is not built", cause="it has max_norm, scale_grad_by_freq or sparse"
-            )
+        self.max_norm, self.norm_type = max_norm, norm_type
+        self.scale_grad_by_freq, self.sparse = scale_grad_by_freq, sparse
         self.num_embeddings, self.embedding_dim, self.init_method = num_embeddings, embedding_dim, init_method
         self.padding_idx = padding_idx % num_embeddings if padding_idx else None
         self.shard_across_embedding, self.pad = shard_across_embedding, pad
@@ -391,6 +392,11 @@ class ParallelEmbedding(ParallelLayer):
     def init_weight_cpu(self) -> None:
         self._initialize("weight", self.init_method)
 
+    def _look_up(self, rows: Tensor, padding: int | None = None) -> Tensor:
+        """As in NxD, the options act on this rank's shard, in which other ranks' tokens read row 0."""
+        options = self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse
+        return functional.embedding(rows, self.weight, padding, *options)
+
     def forward(self, input_: Tensor) -> Tensor:
         """Under sequence parallelism, [batch, tokens] gives [tokens, batch, width] by default."""
         self._check_padding()
@@ -398,7 +404,7 @@ class ParallelEmbedding(ParallelLayer):
             input_ = input_.transpose(0, 1)
         group, dim, padding = self.tensor_model_parallel_group, self.sequence_dimension, self.padding_idx
         if self.shard_across_embedding or group.size() == 1:
-            y = functional.embedding(input_, self.weight, padding)
+            y = self._look_up(input_, padding)
             y = self.splits["weight"].unpadded(
                 mappings.gather_from_tensor_model_parallel_region(y, group), -1
             )
@@ -407,7 +413,7 @@ class ParallelEmbedding(ParallelLayer):
             return y
         rows = input_ - (self.start_index if self.rank_util is None else self.rank_util() * len(self.weight))
         is_foreign = (rows < 0) | (rows >= len(self.weight))
-        y = functional.embedding(rows.masked_fill(is_foreign, 0), self.weight)
+        y = self._look_up(rows.masked_fill(is_foreign, 0))
         if padding is not None and y.requires_grad:
             y = torch.where((input_ == padding)[..., None], y.detach(), y)
         return _reduce(y.masked_fill(is_foreign[..., None], 0), group, self.sequence_parallel_enabled, dim)

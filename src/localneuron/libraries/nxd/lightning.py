@@ -152,13 +152,15 @@ class NeuronXLAStrategy(pl.strategies.ParallelStrategy):
         tensor_parallel_size: int = 1,
         pipeline_parallel_size: int = 1,
         save_load_xser: bool = True,
+        expert_parallel_size: int = 1,
     ) -> None:
         super().__init__(accelerator=_Accelerator())
         self.nxd_config = nxd_config or trainer.neuronx_distributed_config(
-            tensor_parallel_size, pipeline_parallel_size
+            tensor_parallel_size, pipeline_parallel_size, expert_parallel_size=expert_parallel_size
         )
         self.tensor_parallel_size = self.nxd_config["tensor_parallel_size"]
         self.pipeline_parallel_size = self.nxd_config["pipeline_parallel_size"]
+        self.expert_parallel_size = self.nxd_config["expert_parallel_size"]
         self.save_load_xser = save_load_xser
 
     @property

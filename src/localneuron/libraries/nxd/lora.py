@@ -24,10 +24,18 @@ CONFIG_KEY = "lora_config"
 _DEFAULT_TARGETS = ("q_proj", "v_proj", "qkv_proj", "query_key_value", "query", "value")
 _OF_ADAPTER = "lora_rank lora_alpha lora_dropout bias target_modules use_rslora init_lora_weights".split()
 
-_UNBUILT = differences.NotBuilt(
-    "NxD's LoRA on convolutions",
-    "Adapters are written only for linear layers and embeddings.",
+_NO_ADAPTER = differences.Refusal(
+    "NxD's LoRA adapts only `nn.Linear`, `nn.Embedding`, `nn.Conv2d`, transformers' `Conv1D` and its own "
+    "parallel linear layers. On a `ParallelEmbedding`, a plain run warns and adapts it.",
+    "real library",
+    fix="Leave that layer out of target_modules.",
+    raises=DeviceValueError,
 )
+_UNBUILT = differences.NotBuilt(
+    "NxD's LoRA on a `RowParallelLinear` with `reduce_output=False`",
+    "Its adapter would need a sum over the ranks that the layer leaves to its caller.",
+)
+_TRANSPOSED = "lora_is_transposed"  # A buffer that tells a merge of saved files about a `Conv1D`.
 
 
 @dataclass
@@ -67,6 +75,11 @@ class LoraConfig:
         )
 
 
+def _is_conv_1d(layer: nn.Module) -> bool:
+    """Whether this is transformers' linear layer whose weight is [inputs, outputs], as in GPT-2."""
+    return any(kind.__name__ == "Conv1D" for kind in type(layer).__mro__)
+
+
 def _factors(base: Any, rank: int, init: Any) -> tuple[nn.Module, nn.Module]:
     """Create A and B. The one on the base's sharded side is sharded too, and the other is replicated."""
     weight = next(base.parameters())
@@ -86,11 +99,21 @@ def _factors(base: Any, rank: int, init: Any) -> tuple[nn.Module, nn.Module]:
         return kind(*sizes, init_method=fill, **options, **sequence, **place)
 
     zeros = nn.init.zeros_
+    text, cause = f"Target module {base} is not supported", f"NxD has no adapter for a {type(base).__name__}"
     if isinstance(base, nn.Linear):
         return whole(base.in_features, rank, init), whole(rank, base.out_features, zeros)
+    if _is_conv_1d(base):
+        return whole(weight.shape[0], rank, init), whole(rank, weight.shape[1], zeros)
+    if isinstance(base, nn.Conv2d):
+        window: Any = base.kernel_size, base.stride, base.padding, base.dilation
+        down = nn.Conv2d(base.in_channels, rank, *window, bias=False, padding_mode=base.padding_mode, **place)
+        up = nn.Conv2d(rank, base.out_channels, 1, bias=False, **place)
+        init(down.weight), zeros(up.weight)
+        return down, up
     if isinstance(base, nn.Embedding):
         return nn.Embedding(base.num_embeddings, rank, **place), whole(rank, base.embedding_dim, zeros)
     if isinstance(base, ParallelEmbedding) and not base.shard_across_embedding:
+        _NO_ADAPTER.tolerate(text, cause=cause)
         table = like(ParallelEmbedding, base.num_embeddings, rank, fill=nn.init.normal_, copied="pad")
         return table, whole(rank, base.embedding_dim, zeros)
     if isinstance(base, RowParallelLinear) and base.reduce_output:
@@ -103,11 +126,12 @@ def _factors(base: Any, rank: int, init: Any) -> tuple[nn.Module, nn.Module]:
     elif isinstance(base, GQAQKVColumnParallelLinear):
         copied = "gather_output kv_size_multiplier fuse_qkv reduce_dtype"
         columns = like(GQAQKVColumnParallelLinear, rank, base.output_sizes, False, fill=zeros, copied=copied)
-    else:
+    elif isinstance(base, RowParallelLinear):
         raise _UNBUILT.error(
-            f"LoRA on this {type(base).__name__} is not built",
-            cause="only linear layers and embeddings take it",
+            "LoRA on this RowParallelLinear is not built", cause="it has reduce_output=False"
         )
+    else:
+        raise _NO_ADAPTER.error(text, cause=cause)
     return whole(base.input_size, rank, init), columns
 
 
@@ -129,6 +153,10 @@ class LoraLayer(nn.Module):
             if not (weight := next(base_layer.parameters())).is_meta:
                 placement.move_model_to_device(factor, weight.device)
             self.add_module(name, factor)
+        if _is_conv_1d(base_layer):
+            self.register_buffer(
+                _TRANSPOSED, torch.ones((), device="cpu" if weight.is_meta else weight.device)
+            )
 
     def __getattr__(self, name: str) -> Any:
         """Fall back to the base layer, since models read a layer's weight and sizes."""
@@ -195,8 +223,14 @@ def merged(state: Mapping[str, Any], scaling: float) -> dict[str, Any]:
         if match := re.fullmatch(r"(.*)\.lora_(embedding_)?B\.(weight\w*)", key):
             path, table, name = match.groups("")
             down = state[f"{path}.lora_{table}A.weight"].cpu().float()
-            change = down @ up.cpu().float().T if table else up.cpu().float() @ down
-            base = result[f"{path}.{name}"].cpu()
+            base, up = result[f"{path}.{name}"].cpu(), up.cpu().float()
+            change = down @ up.T if table else up.flatten(1) @ down.flatten(1)
+            change = change.T if f"{path}.{_TRANSPOSED}" in state else change
+            if change.numel() != base.numel():
+                raise DeviceValueError(
+                    f"The adapter of {path} cannot be merged", cause="its convolution has groups"
+                )
+            change = change.view(base.shape)
             result[f"{path}.{name}"] = (base + scaling * change).to(base.dtype)
     return result
 

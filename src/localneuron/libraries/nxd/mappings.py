@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from localneuron.libraries.nxd.grid import tensor_group
+from localneuron.libraries.nxd.grid import expert_group, tensor_group
 from localneuron.libraries.nxd.groups import Group
 
 Step = Callable[[Tensor], Tensor]
@@ -53,6 +53,30 @@ def _unchanged(x: Tensor) -> Tensor:
 
 def summed(x: Tensor, group: Group) -> Tensor:
     return _paired(group, x, group.all_reduce, _unchanged)
+
+
+def exchanged(x: Tensor, group: Group, split_dim: int, concat_dim: int) -> Tensor:
+    """All-to-all. The gradient goes back the same way."""
+    there = partial(group.all_to_all, split_dim=split_dim, concat_dim=concat_dim)
+    return _paired(group, x, there, partial(group.all_to_all, split_dim=concat_dim, concat_dim=split_dim))
+
+
+def _among_experts(x: Tensor, split_dim: int, concat_dim: int, scatter_gather: bool) -> Tensor:
+    """With `scatter_gather`, each tensor-parallel rank sends only its share of the tokens."""
+    x = scatter_to_sequence_parallel_region(x, 2) if scatter_gather else x
+    x = exchanged(x, expert_group(), split_dim, concat_dim)
+    return gather_from_sequence_parallel_region(x, 2, False) if scatter_gather else x
+
+
+@untraced
+def enter_expert_parallel_region(x: Tensor, scatter_gather: bool) -> Tensor:
+    """Turn [experts, tokens, width] into [this rank's experts, ranks, tokens, width]."""
+    return _among_experts(x[:, None], 0, 1, scatter_gather)
+
+
+@untraced
+def exit_expert_parallel_region(x: Tensor, scatter_gather: bool) -> Tensor:
+    return _among_experts(x, 1, 0, scatter_gather).squeeze(1)
 
 
 @untraced

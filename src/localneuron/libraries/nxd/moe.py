@@ -1,4 +1,4 @@
-"""Mixtures of experts: routers, tensor-parallel experts and the load-balancing loss."""
+"""Mixtures of experts, with tensor and expert parallelism."""
 
 import math
 from collections.abc import Callable
@@ -11,10 +11,19 @@ from torch.nn import functional
 
 from localneuron import differences
 from localneuron.errors import DeviceValueError
+from localneuron.frontends.torch.xla.refusals import DeviceNotImplementedError
 from localneuron.libraries import options
-from localneuron.libraries.nxd import mappings
-from localneuron.libraries.nxd.grid import Refusal, tensor_group
+from localneuron.libraries.nxd import mappings, parallel_state
+from localneuron.libraries.nxd.grid import Refusal, expert_group, tensor_group
 from localneuron.libraries.nxd.layers import Device, Init, ParallelLayer, linear_init
+from localneuron.libraries.nxd.routing import (
+    RouterBase,
+    check_top_k,
+    chosen_mask,
+    token_shuffle,
+    token_unshuffle,
+)
+from localneuron.libraries.nxd.routing import RouterTopK as RouterTopK
 from localneuron.libraries.nxd.splits import Split
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -25,116 +34,12 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "relu": functional.relu,
 }
-
-
-differences.Matched("`load_balancing_loss_func` gives 1 for an even load.", "real library")
-
-
-def check_top_k(top_k: int, num_experts: int) -> None:
-    if not 0 < top_k <= num_experts:
-        raise DeviceValueError(
-            f"Invalid top_k={top_k} for num_experts={num_experts}",
-            cause="each token takes from one expert to all of them",
-        )
-
-
-class RouterBase(nn.Module):
-    """A replicated router. Under sequence parallelism it scores its own tokens, and gathers the logits."""
-
-    def __init__(
-        self,
-        num_experts: int,
-        top_k: int,
-        hidden_size: int,
-        sequence_parallel_enabled: bool = False,
-        sequence_dimension: int | None = None,
-        dtype: torch.dtype = torch.float32,
-        device: Device = None,
-        tensor_model_parallel_group: Any = None,
-        act_fn: str = "softmax",
-    ) -> None:
-        super().__init__()
-        check_top_k(top_k, num_experts)
-        if act_fn not in ("softmax", "sigmoid"):
-            raise DeviceValueError(f"Invalid act_fn: {act_fn!r}", cause="it must be softmax or sigmoid")
-        self.num_experts, self.top_k, self.hidden_size, self.act_fn = num_experts, top_k, hidden_size, act_fn
-        self.sequence_parallel_enabled = sequence_parallel_enabled
-        self.sequence_dimension, self._group = sequence_dimension or 0, tensor_model_parallel_group
-        self.linear_router = nn.Linear(hidden_size, num_experts, False, device, dtype)
-        vars(self.linear_router.weight)["sequence_parallel_enabled"] = sequence_parallel_enabled
-
-    def get_router_logits(self, hidden_states: Tensor) -> Tensor:
-        logits = self.linear_router(hidden_states.to(self.linear_router.weight.dtype))
-        if self.sequence_parallel_enabled:
-            dim = self.sequence_dimension
-            logits = mappings.gather_from_sequence_parallel_region(logits, dim, False, self._group)
-        return logits.reshape(-1, self.num_experts)
-
-    def apply_activation_fn(self, logits: Tensor) -> Tensor:
-        return logits.float().softmax(-1) if self.act_fn == "softmax" else logits.float().sigmoid()
-
-
-class RouterTopK(RouterBase):
-    def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the logits and affinities as [tokens, experts], and the choices as [tokens, top_k]."""
-        logits = self.get_router_logits(hidden_states)
-        affinities = self.apply_activation_fn(logits).to(hidden_states.dtype)
-        return logits, affinities, logits.detach().topk(self.top_k).indices
-
-
-class RouterSinkhorn(RouterBase):
-    """A top-1 router that balances the tokens among the experts in training."""
-
-    def __init__(
-        self,
-        num_experts: int,
-        top_k: int,
-        hidden_size: int,
-        *args: Any,
-        sinkhorn_iterations: int | None = None,
-        sinkhorn_tol: float | None = None,
-        **kwargs: Any,
-    ) -> None:
-        if top_k != 1:
-            raise DeviceValueError("RouterSinkhorn only supports Top-1 routing", cause=f"top_k is {top_k}")
-        super().__init__(num_experts, top_k, hidden_size, *args, **{"act_fn": "sigmoid", **kwargs})
-        self.sinkhorn_iterations = 30 if sinkhorn_iterations is None else sinkhorn_iterations
-        self.sinkhorn_tol = sinkhorn_tol
-
-    def _sinkhorn(self, logits: Tensor) -> Tensor:
-        """Run Sinkhorn in log space. The number of iterations is fixed, so a step has no graph break."""
-        scores, (tokens, experts) = logits.float(), logits.shape
-        scales = earlier = scores.new_zeros(experts)
-        for _ in range(self.sinkhorn_iterations):
-            of_tokens = -(scores + scales).logsumexp(1, True) - math.log(tokens)
-            earlier, scales = scales, -(scores + of_tokens).logsumexp(0) - math.log(experts)
-        if self.sinkhorn_tol is not None:
-            error = float((scales.exp() - earlier.exp()).abs().mean())
-            if not error < self.sinkhorn_tol:
-                raise Refusal(
-                    f"Sinkhorn error {error} exceeds tolerance {self.sinkhorn_tol}",
-                    cause=f"{self.sinkhorn_iterations} iterations did not balance the tokens",
-                    fix="Raise sinkhorn_iterations, or leave out sinkhorn_tol.",
-                )
-        return scores + scales
-
-    def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        logits = self.get_router_logits(hidden_states)
-        scores = self._sinkhorn(logits.detach()) if self.training else logits.detach()
-        return logits, self.apply_activation_fn(logits).to(hidden_states.dtype), scores.argmax(1, True)
-
-
-def chosen_mask(expert_index: Tensor, num_experts: int) -> Tensor:
-    """Return a mask of [tokens, experts] that is true where a token is routed to an expert."""
-    return (expert_index[..., None] == torch.arange(num_experts, device=expert_index.device)).any(1)
-
-
-@mappings.untraced
-def load_balancing_loss_func(router_logits: Tensor, num_experts: int, top_k: int) -> Tensor:
-    """Switch Transformer's auxiliary loss, on [layers x tokens, experts]. An even load gives 1."""
-    shares = functional.softmax(router_logits.float().reshape(-1, num_experts), -1)
-    load = chosen_mask(shares.topk(top_k).indices, num_experts).float().mean(0)
-    return (load * shares.mean(0)).sum() * (num_experts / top_k)
+_OF_EXPERTS: dict[str, Callable[[Tensor], Tensor]] = {
+    **ACTIVATIONS,
+    "leaky_relu": functional.leaky_relu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+}
 
 
 _TUNING = """
@@ -148,25 +53,45 @@ _BLOCKWISE = differences.IgnoredOption(
     "Without a capacity, every expert computes every token.",
 )
 _UNBUILT = differences.NotBuilt(
-    "Token shuffling in `MoE`; in `ExpertMLPs`, biases, and `early_expert_affinity_modulation` with a "
-    "`top_k` "
-    "above 1 or a `capacity_factor`",
-    "Tokens stay on their rank, and an expert is written only as an MLP without biases, whose input is "
-    "scaled for one choice at most.",
+    "In `ExpertMLPs`: `early_expert_affinity_modulation` with a `top_k` above 1 or a `capacity_factor`, and "
+    "the biases and GLU types of later releases",
+    "They serve inference of Llama 4 and GPT-OSS. NxD's own result for the first depends on the number of "
+    "tokens, which chooses its kernel.",
+)
+_BIAS = differences.Refusal(
+    "`ExpertMLPs` refuses `return_bias`.", "real library", raises=DeviceNotImplementedError
+)
+_ACTIVATION = differences.Refusal(
+    "`ExpertMLPs` takes its activation from a fixed list.", "real library", raises=DeviceValueError
+)
+_NO_CAPACITY = differences.Refusal(
+    "Expert parallelism needs a `capacity_factor` above 0 and below `num_experts / top_k`, and so cannot "
+    "generate tokens.",
+    "real library",
+    fix="Give such a capacity_factor, or use an expert-parallel degree of 1.",
+    raises=DeviceNotImplementedError,
 )
 differences.Matched("An expert at its capacity keeps the first tokens.", "real library")
 differences.Matched("The weights of `ExpertMLPs` are stacked as [experts, inputs, outputs].", "real library")
 
 
 def activation(name: str) -> Callable[[Tensor], Tensor]:
-    if name not in ACTIVATIONS:
-        cause = f"experts take one of {', '.join(ACTIVATIONS)}"
-        raise _UNBUILT.error(f"Experts with the activation {name!r} are not built", cause=cause)
-    return ACTIVATIONS[name]
+    if name not in _OF_EXPERTS:
+        raise _ACTIVATION.error(f"Unknown activation: {name}", cause=f"experts take {', '.join(_OF_EXPERTS)}")
+    return _OF_EXPERTS[name]
 
 
-class _StackedLinear(ParallelLayer):
-    """One linear layer for each expert. Its weight is [experts, inputs, outputs]."""
+def check_routing(num_experts: int, top_k: int, normalizes: bool) -> None:
+    check_top_k(top_k, num_experts)
+    if normalizes and top_k == 1:
+        raise DeviceValueError(
+            "top_k must be greater than 1 for normalizing top-k expert affinities",
+            cause="a lone affinity would always be 1, and the router would not learn",
+        )
+
+
+class StackedLinear(ParallelLayer):
+    """One linear layer for each of this rank's experts. Its weight is [experts, inputs, outputs]."""
 
     weight: nn.Parameter
 
@@ -174,18 +99,33 @@ class _StackedLinear(ParallelLayer):
         self, shape: tuple[int, ...], split: Split, init: Init | None, group: Any, dtype: Any, device: Device
     ) -> None:
         super().__init__(group, dtype, device)
-        self.arg_init_method = init
-        self._declare("weight", shape, split)
+        self.arg_init_method, self.num_experts, holders = init, shape[0], expert_group()
+        self._own = parallel_state.get_experts_for_expert_parallel_rank(
+            holders.rank(), shape[0], holders.size()
+        )
+        self._declare("weight", (len(self._own), *shape[1:]), split)
+        self._mark()
         self.init_weight_cpu()
 
-    def init_weight_cpu(self) -> None:
-        """Initialise each expert as an `nn.Linear`."""
+    def _mark(self) -> None:
+        if len(self._own) < self.num_experts:
+            vars(self.weight)["expert_model_parallel"] = True
 
-        def draw(whole: Tensor) -> None:
-            for matrix in whole:
-                drawn = matrix.new_empty(matrix.T.shape)
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        """As in NxD, this one mark survives `.to(device)`."""
+        super()._apply(*args, **kwargs)
+        self._mark()
+        return self
+
+    def init_weight_cpu(self) -> None:
+        """Initialise each expert as an `nn.Linear`. All are drawn, so that the degree changes none."""
+
+        def draw(own: Tensor) -> None:
+            for expert in range(self.num_experts):
+                drawn = own.new_empty(own[0].T.shape)
                 (self.arg_init_method or linear_init)(drawn)
-                matrix.copy_(drawn.T)
+                if expert in self._own:
+                    own[self._own.index(expert)].copy_(drawn.T)
 
         self._initialize("weight", draw)
 
@@ -203,7 +143,7 @@ def run_with_capacity(
 
 
 class ExpertMLPs(nn.Module):
-    """The experts. They return this rank's partial result, which `MoE` sums."""
+    """The experts. Without expert parallelism they return this rank's partial result, which `MoE` sums."""
 
     def __init__(
         self,
@@ -222,6 +162,7 @@ class ExpertMLPs(nn.Module):
         dtype: torch.dtype = torch.float32,
         device: Device = None,
         tensor_model_parallel_group: Any = None,
+        expert_model_parallel_group: Any = None,  # As in NxD, tokens go by the parallel state's group.
         *,
         logical_nc_config: int | None = None,
         early_expert_affinity_modulation: bool = False,
@@ -232,15 +173,13 @@ class ExpertMLPs(nn.Module):
         options.note_set(_BLOCKWISE, block_size=block_size, logical_nc_config=logical_nc_config, **tuning)
         self.scales_inputs = early_expert_affinity_modulation
         others["early_expert_affinity_modulation"] = self.scales_inputs and (top_k > 1 or capacity_factor)
-        options.refuse_set(_UNBUILT, "ExpertMLPs", return_bias=return_bias, **others)
-        check_top_k(top_k, num_experts)
-        if normalize_top_k_affinities and top_k == 1:
-            raise DeviceValueError(
-                "top_k must be greater than 1 for normalizing top-k expert affinities",
-                cause="a lone affinity would always be 1, and the router would not learn",
-            )
-        if capacity_factor is not None and not capacity_factor > 0:
-            raise DeviceValueError(f"Invalid capacity_factor: {capacity_factor}", cause="it must be above 0")
+        options.refuse_set(_UNBUILT, "ExpertMLPs", **others)
+        if return_bias:
+            raise _BIAS.error("bias is currently unsupported for MoE", cause="return_bias is set")
+        check_routing(num_experts, top_k, normalize_top_k_affinities)
+        if capacity_factor is not None and not 0 < capacity_factor < num_experts / top_k:
+            capacity_factor = None  # No token is dropped. NxD's dropless training asks for that with 0.
+        self.is_expert_parallel = expert_group().size() > 1
         self.num_experts, self.top_k, self.hidden_size = num_experts, top_k, hidden_size
         self.glu_mlp, self.capacity_factor, self.act_fn = glu_mlp, capacity_factor, activation(hidden_act)
         self.normalize_top_k_affinities = normalize_top_k_affinities
@@ -249,12 +188,20 @@ class ExpertMLPs(nn.Module):
         up = (num_experts, hidden_size, parts * intermediate_size)
         down = (num_experts, intermediate_size, hidden_size)
         self.mlp_op = nn.ModuleDict()
-        self.mlp_op["gate_up_proj" if glu_mlp else "up_proj"] = _StackedLinear(
+        self.mlp_op["gate_up_proj" if glu_mlp else "up_proj"] = StackedLinear(
             up, Split.even(2, group.size(), up[2], parts), init_method, *place
         )
-        self.mlp_op["down_proj"] = _StackedLinear(
+        self.mlp_op["down_proj"] = StackedLinear(
             down, Split.even(1, group.size(), down[1]), output_layer_init_method, *place
         )
+
+    def _run_everywhere(self, x: Tensor) -> Tensor:
+        """Run [experts, tokens, width] on the ranks that hold those experts."""
+        if not self.is_expert_parallel:
+            return self._run_experts(x)
+        arrived = mappings.enter_expert_parallel_region(x, False)
+        results = mappings.summed(self._run_experts(arrived.flatten(1, 2)), self.tensor_parallel_group)
+        return mappings.exit_expert_parallel_region(results.view(arrived.shape), False)
 
     def _run_experts(self, x: Tensor, experts: Tensor | None = None) -> Tensor:
         up, down = self.mlp_op.values()
@@ -271,14 +218,20 @@ class ExpertMLPs(nn.Module):
         gates = expert_affinities * is_chosen
         if self.normalize_top_k_affinities:
             gates = functional.normalize(gates, 1, 1)
-        x, gates = (
-            mappings.copy_to_tensor_model_parallel_region(each, self.tensor_parallel_group)
-            for each in (hidden_states, gates)
+        to_ranks = partial(
+            mappings.copy_to_tensor_model_parallel_region, process_group=self.tensor_parallel_group
         )
+        x, gates = to_ranks(hidden_states), gates if self.is_expert_parallel else to_ranks(gates)
         if self.scales_inputs:  # The token's one affinity scales its expert's input, instead of the output.
             x, gates = x * gates.sum(1, True), is_chosen.to(gates.dtype)
         is_generating = not self.training and seq_len == 1
-        if is_generating and expert_index.numel() < self.num_experts:  # Load only the chosen experts.
+        if self.is_expert_parallel and is_generating:
+            text = "Expert parallelism is not supported in token generation."
+            _NO_CAPACITY.refuse(text, cause="the layer is in eval mode, and its sequence has one token")
+        elif self.is_expert_parallel and not self.capacity_factor:
+            text = "Expert parallelism is not supported without capacity factor."
+            _NO_CAPACITY.refuse(text, cause="the ranks exchange a fixed number of tokens for each expert")
+        elif is_generating and expert_index.numel() < self.num_experts:  # Load only the chosen experts.
             results = self._run_experts(x.repeat_interleave(self.top_k, 0)[:, None], expert_index.flatten())
             return (results.view(len(x), self.top_k, -1) * gates.gather(1, expert_index)[..., None]).sum(1)
         if self.capacity_factor and not is_generating:
@@ -286,8 +239,8 @@ class ExpertMLPs(nn.Module):
             if capacity < len(x):
                 if self.normalize_top_k_affinities:  # Again, over the experts that have room for the token.
                     gates = functional.normalize(gates * (is_chosen.float().cumsum(0) <= capacity), 1, 1)
-                return run_with_capacity(self._run_experts, x, gates.T, is_chosen.T, capacity)
-        return (self._run_experts(x.expand(self.num_experts, -1, -1)) * gates.T[..., None]).sum(0)
+                return run_with_capacity(self._run_everywhere, x, gates.T, is_chosen.T, capacity)
+        return (self._run_everywhere(x.expand(self.num_experts, -1, -1)) * gates.T[..., None]).sum(0)
 
 
 class MoE(nn.Module):
@@ -316,7 +269,9 @@ class MoE(nn.Module):
                 cause="the router would gather a sequence that is whole already",
             )
         if token_shuffle_group_size != 1:
-            raise _UNBUILT.error("Token shuffling is not built", cause="token_shuffle_group_size is not 1")
+            parallel_state.initialize_token_shuffle_group(token_shuffle_group_size)
+        self.token_shuffle_group_size, self.token_shuffle_seed = token_shuffle_group_size, token_shuffle_seed
+        self.shuffle_permutation: Tensor | None = None
         self.router, self.expert_mlps, self.shared_experts = router, expert_mlps, shared_experts
         self.sequence_parallel_enabled = sequence_parallel_enabled
         self.sequence_dimension = sequence_dimension
@@ -328,7 +283,12 @@ class MoE(nn.Module):
 
         Unless it is named, the sequence is dimension 0 in training and 1 in inference.
         """
+        permutation = None
+        if self.token_shuffle_group_size > 1:
+            hidden_states, permutation = token_shuffle(hidden_states, self.token_shuffle_seed)
+            self.shuffle_permutation = None if self.token_shuffle_seed is None else permutation
         group, whole = self.tensor_parallel_group, hidden_states
+        is_summed = getattr(self.expert_mlps, "is_expert_parallel", False)
         dim = self.sequence_dimension
         if dim is None:
             dim = 0 if self.training or self.sequence_parallel_enabled else 1
@@ -344,9 +304,14 @@ class MoE(nn.Module):
                     cause="NxD has shared experts only for inference",
                     fix="Call eval() on the model.",
                 )
-            term = term + self.shared_experts(whole)
-        if self.sequence_parallel_enabled:
-            result = mappings.reduce_scatter_to_sequence_parallel_region(term, dim, group)
+            shared = self.shared_experts(whole)
+            term = term + (mappings.summed(shared, group) if is_summed else shared)
+        if not self.sequence_parallel_enabled:
+            result = term if is_summed else mappings.summed(term, group)
+        elif is_summed:
+            result = mappings.scatter_to_sequence_parallel_region(term, dim, group)
         else:
-            result = mappings.summed(term, group)
+            result = mappings.reduce_scatter_to_sequence_parallel_region(term, dim, group)
+        if permutation is not None:
+            result = token_unshuffle(result, permutation)
         return result, *[logits][: self.return_router_logits], *[chosen][: self.return_expert_index]

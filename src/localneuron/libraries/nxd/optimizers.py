@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from localneuron import differences, settings
+from localneuron.errors import DeviceValueError
 from localneuron.files import make_folder, named
+from localneuron.frontends.torch.xla import world
 from localneuron.frontends.torch.xla.distributed.zero import ParameterGroups, Scheme, ZeroRedundancyOptimizer
+from localneuron.frontends.torch.xla.world import Groups
 from localneuron.libraries.nxd import gradients, grid, placement
 from localneuron.libraries.nxd.checkpoints import files, untagged
 from localneuron.libraries.nxd.checkpoints.saving import PACING
+from localneuron.libraries.nxd.groups import Group
+from localneuron.libraries.nxd.splits import is_expert_parallel
 
 _UNSUMMED_GRADIENTS = differences.WrongResult(
     "The optimizer wrapper sums the gradients of a split sequence only if the config has "
@@ -21,9 +27,11 @@ _UNSUMMED_GRADIENTS = differences.WrongResult(
     "real library",
     fix="Pass sequence_parallel=True to neuronx_distributed_config.",
 )
-_OTHER_GROUPS = differences.NotBuilt(
-    "`sharding_groups` of `NeuronZero1Optimizer` other than the model's replicas",
-    "The optimizer's state is always sharded over the model's replicas.",
+_GROUPS_WITH_EXPERTS = differences.Refusal(
+    "With expert parallelism, ZeRO-1 takes no `sharding_groups` other than the model's replicas.",
+    "real library",
+    fix="Leave out sharding_groups.",
+    raises=DeviceValueError,
 )
 differences.Harmless(
     "`NeuronZero1Optimizer` always clips by the whole model's norm, whatever its `grad_norm_groups`.",
@@ -47,18 +55,59 @@ def get_param_groups_by_weight_decay(
 
 
 class NeuronZero1Optimizer(ZeroRedundancyOptimizer):
-    """ZeRO-1 that shards over the model's replicas, and clips by the whole model's norm."""
+    """ZeRO-1 that clips by the whole model's norm.
+
+    By default it shards over the model's replicas, and an expert over the ranks that hold that expert.
+    """
 
     def __init__(self, params: Iterable[Any], optimizer_class: Any, *args: Any, **kwargs: Any) -> None:
-        self._replicas = grid.current().replicas
-        given = kwargs.pop("sharding_groups", None)
-        if given and [list(ranks) for ranks in given] != self._replicas.as_lists():
-            raise _OTHER_GROUPS.error(
-                "These sharding_groups are not built",
-                cause=f"the model's replicas are {self._replicas.as_lists()}",
+        self._grid = place = grid.current()
+        self._sharers, self._expert_groups = place.replicas, place.expert_replicas.as_lists()
+        if given := kwargs.get("sharding_groups"):
+            mesh = tuple(map(tuple, world.mesh(given)))
+            self._sharers = place.connected(replace(place.replicas, mesh=mesh))
+        if place.expert_degree > 1 and self._sharers != place.replicas:
+            raise _GROUPS_WITH_EXPERTS.error(
+                "Custom sharding group for Zero-1 with expert parallelism is not supported.",
+                cause=f"the model's replicas are {place.replicas.as_lists()}",
             )
-        kwargs["sharding_groups"] = self._replicas.as_lists()
+        kwargs["sharding_groups"] = self._sharers.as_lists()
         super().__init__(params, optimizer_class, *args, **kwargs)
+
+    def _groups_of(self, parameter: Tensor) -> Groups:
+        return self._expert_groups if is_expert_parallel(parameter) else self._sharding_groups
+
+    def _sharers_of(self, parameter: Tensor) -> Group:
+        return self._grid.expert_replicas if is_expert_parallel(parameter) else self._sharers
+
+    def _levels(self, sharding_scheme: Scheme, parameter: Tensor) -> Sequence[dict[str, Any]]:
+        levels = super()._levels(sharding_scheme, parameter)
+        if is_expert_parallel(parameter):  # Its gradient is already a sum over several replicas' tokens.
+            return [levels[0] | {"scale_factor": 1 / self._grid.expert_degree}]
+        return levels
+
+    def state_dict(self) -> dict[str, Any]:
+        """Also record what resharding needs: which parameters are experts, and any other groups."""
+        state = super().state_dict()
+        if self._grid.expert_degree > 1:
+            parameters = enumerate(gradients.parameters_of(self))
+            state["expert_degrees"] = {
+                i: self._grid.expert_degree for i, p in parameters if is_expert_parallel(p)
+            }
+        if self._sharers != self._grid.replicas:
+            state["sharding_groups"] = self._sharers.as_lists()
+        return state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        own = self.state_dict() if self.inited else state_dict
+        for key in ("expert_degrees", "sharding_groups"):
+            if (saved := state_dict.get(key)) != own.get(key):
+                raise DeviceValueError(
+                    "The ZeRO-1 state is sharded in another way than this optimizer's",
+                    cause=f"its {key} are {saved or 'the default'}, and not {own.get(key) or 'the default'}",
+                    fix="Resume with the expert-parallel degree and the sharding_groups that saved it.",
+                )
+        super().load_state_dict(state_dict)
 
     def _accumulate(self, parameter: Tensor) -> None:
         if parameter in self._accumulated and parameter.grad is not None:
@@ -79,7 +128,7 @@ class NeuronZero1Optimizer(ZeroRedundancyOptimizer):
             return super()._shard_parameters()
 
         def shard(parameter: Tensor) -> Tensor:
-            rows = self._shard_tensor(parameter.detach()).to(self.optimizer_dtype)
+            rows = self._shard_tensor(parameter.detach(), self._groups_of(parameter)).to(self.optimizer_dtype)
             return nn.Parameter(rows, parameter.requires_grad)
 
         return [group | {"params": list(map(shard, group["params"]))} for group in self.param_groups]
@@ -90,8 +139,8 @@ class NeuronZero1Optimizer(ZeroRedundancyOptimizer):
         else:
             for parameter, shard in self._pairs():
                 if (whole := gradients.gradient_of(parameter)) is not None:
-                    total = self._replicas.all_reduce(whole.to(shard.dtype))
-                    shard.grad = self._shard_tensor(total) / self.local_world_size
+                    total = self._sharers_of(parameter).all_reduce(whole.to(shard.dtype))
+                    shard.grad = self._shard_tensor(total, self._groups_of(parameter)) / self.local_world_size
         # Scripts that call `model.zero_grad()` cannot reach these.
         for parameter in self._accumulated:
             vars(parameter).pop("main_grad", None)
@@ -102,14 +151,20 @@ class NeuronZero1Optimizer(ZeroRedundancyOptimizer):
         if not placement.cpu_mode():
             return super()._update_parameters(sharding_scheme)
         for parameter, shard in self._pairs():
-            rows = self._replicas.all_gather(shard, 0)
+            rows = self._sharers_of(parameter).all_gather(shard, 0)
             parameter.copy_(rows[: len(parameter)] if parameter.dim() else rows[0])
 
     @torch.no_grad()
     def _clip_grad_norm(self, max_norm: float, norm_type: float = 2.0) -> None:
         weight_of = gradients.weight_of
         terms = [(shard.grad, weight_of(whole)) for whole, shard in self._pairs() if shard.grad is not None]
-        self._grad_norm = gradients.norm_of(terms, [grid.current().world], placement.get_device(), norm_type)
+        place = self._grid
+        groups = (
+            [place.world]
+            if self._sharers == place.replicas
+            else [place.tensor, place.pipeline, self._sharers]
+        )
+        self._grad_norm = gradients.norm_of(terms, groups, placement.get_device(), norm_type)
         gradients.scale_down((gradient for gradient, _ in terms), self._grad_norm, max_norm)
 
     def _file_in(self, folder: str) -> Path:
@@ -129,6 +184,10 @@ class NeuronZero1Optimizer(ZeroRedundancyOptimizer):
         if num_workers_per_step != 8:
             PACING.note("num_workers_per_step")
         self.load_state_dict(files.read(self._file_in(output_dir)))
+
+
+class NeuronEPZero1Optimizer(NeuronZero1Optimizer):
+    """NxD's name for ZeRO-1 with expert parallelism."""
 
 
 class NxDOptimizer(torch.optim.Optimizer):
@@ -176,6 +235,9 @@ class NxDOptimizer(torch.optim.Optimizer):
             return loss
         parameters, config = gradients.parameters_of(self.optimizer), self.nxd_config["optimizer_config"]
         gradients.bucket_allreduce_gradients(gradients.gradients_of(parameters))
+        if grid.current().expert_degree > 1:
+            shared = gradients.gradients_of(p for p in parameters if not is_expert_parallel(p))
+            gradients.bucket_allreduce_gradients(shared, reduce_over_ep_group=True)
         if config["grad_clipping"]:
             self.grad_norm = gradients.clip_grad_norm(parameters, config["max_grad_norm"])
         self.optimizer.step()

@@ -7,15 +7,19 @@ import torch.distributed as dist
 from localneuron import differences
 from localneuron.errors import DeviceError, DeviceValueError
 from localneuron.frontends.torch.distributed import membership
+from localneuron.frontends.torch.xla.refusals import DeviceNotImplementedError
 from localneuron.libraries.nxd import grid
 from localneuron.libraries.nxd.grid import Grid, Refusal, current
 from localneuron.libraries.nxd.grid import recording_as as recording_as
 from localneuron.libraries.nxd.groups import CpuGroup, Group, job
 from localneuron.settings.large_training import CPU_MODE
+from localneuron.simulations import current_simulation
 
-_EXPERTS = differences.NotBuilt(
-    "NxD's expert parallelism",
-    "The parallel state has no groups for experts. Every tensor-parallel rank holds a shard of each expert.",
+_EXPERTS_AT_FOUR = differences.Refusal(
+    "On Trn1, NxD has no expert parallelism at a tensor-parallel degree of 4.",
+    "real library",
+    fix="Use a tensor-parallel degree of 1, 2, 8 or 32.",
+    raises=DeviceNotImplementedError,
 )
 differences.Matched("Tensor-parallel ranks are neighbours, and pipeline stages lie furthest apart.")
 
@@ -36,13 +40,11 @@ def initialize_model_parallel(
         "pipeline": pipeline_model_parallel_size,
         "context": context_parallel_size,
     }
-    for name, degree in degrees.items():
+    for name, degree in (degrees | {"expert": expert_model_parallel_size}).items():
         if not isinstance(degree, int) or degree < 1:
             raise DeviceValueError(
                 f"Invalid {name} parallel size: {degree!r}", cause="it must be a whole number above 0"
             )
-    if expert_model_parallel_size != 1:
-        raise _EXPERTS.error("Expert parallelism is not built", cause="expert_model_parallel_size is not 1")
     _check_backend()
     if grid.find():
         raise Refusal(
@@ -60,10 +62,32 @@ def initialize_model_parallel(
             cause="every replica of the model needs that many ranks",
             fix=f"Make the product of the degrees one of {legal}, or start more workers.",
         )
+    check_expert_degree(expert_model_parallel_size, data * context, tensor)
     if world > 1 and not CPU_MODE.get() and not skip_collective_init:
         membership.member().check_rules()
     kind = CpuGroup if CPU_MODE.get() else Group
-    grid.establish(Grid((pipeline, data, context, tensor), dist.get_rank(), kind))
+    grid.establish(Grid((pipeline, data, context, tensor), dist.get_rank(), kind, expert_model_parallel_size))
+
+
+def check_expert_degree(experts: int, replicas: int, tensor: int) -> None:
+    if replicas % experts:
+        raise DeviceError(
+            f"invalid implied expert data parallel degree: {replicas} replicas are not divisible by "
+            f"expert_model_parallel_size ({experts})",
+            cause="the replicas of the model share the experts among them",
+            fix="Use a divisor of the world size over the tensor and pipeline degrees, or start more "
+            "workers.",
+        )
+    if (
+        experts > 1
+        and tensor == 4
+        and not CPU_MODE.get()
+        and current_simulation().instance.chip.interleaves_groups_of_four
+    ):
+        _EXPERTS_AT_FOUR.refuse(
+            "TP=4 case not yet implemented for expert parallelism",
+            cause="on this chip, NxD lays out groups of 4 ranks in a way of their own",
+        )
 
 
 def _check_backend() -> None:
@@ -181,12 +205,94 @@ def get_pipeline_model_parallel_prev_rank() -> int:
     return stages.ranks[stages.rank() - 1]
 
 
+def get_expert_model_parallel_group(as_list: bool = False) -> Any:
+    return _public_group(current().experts, as_list)
+
+
+def get_expert_model_parallel_replica_groups() -> list[list[int]]:
+    return current().experts.as_lists()
+
+
 def get_expert_model_parallel_size() -> int:
-    return 1
+    return grid.expert_group().size()
 
 
 def get_expert_model_parallel_rank() -> int:
-    return 0
+    return grid.expert_group().rank()
+
+
+def get_expert_data_parallel_group(as_list: bool = False) -> Any:
+    return _public_group(current().expert_replicas, as_list)
+
+
+def get_expert_data_parallel_replica_groups() -> list[list[int]]:
+    return current().expert_replicas.as_lists()
+
+
+def get_expert_data_parallel_size() -> int:
+    return current().expert_replicas.size()
+
+
+def get_expert_data_parallel_rank() -> int:
+    return current().expert_replicas.rank()
+
+
+def get_experts_for_expert_parallel_rank(
+    expert_parallel_rank: int, total_number_of_experts: int, expert_model_parallel_size: int
+) -> list[int]:
+    if total_number_of_experts % expert_model_parallel_size:
+        raise Refusal(
+            f"{total_number_of_experts} is not divisible by {expert_model_parallel_size}",
+            cause="each expert-parallel rank holds an equal number of experts",
+        )
+    count = total_number_of_experts // expert_model_parallel_size
+    return list(range(expert_parallel_rank * count, (expert_parallel_rank + 1) * count))
+
+
+def check_token_shuffle_size(size: int, replicas: int) -> None:
+    if size < 1 or replicas % size:
+        raise Refusal(
+            f"invalid implied shuffle group size: `data_parallel_size` ({replicas}) is not divisible by "
+            f"token_shuffle_group_size ({size})",
+            cause="tokens are shuffled among the replicas of the model",
+        )
+
+
+def initialize_token_shuffle_group(token_shuffle_group_size: int = 1) -> None:
+    place = current()
+    check_token_shuffle_size(token_shuffle_group_size, place.data.size())
+    if job.token_shuffle and job.token_shuffle.size() != token_shuffle_group_size:
+        raise Refusal(
+            "Currently the library supports only token shuffle group size for all layers.",
+            cause=f"an earlier layer shuffles among {job.token_shuffle.size()} ranks",
+        )
+    job.token_shuffle = place.connected(place.split_replicas(token_shuffle_group_size)[0])
+
+
+def token_shuffle_group() -> Group:
+    if not job.token_shuffle:
+        raise Refusal(
+            "token_shuffle parallel group is not initialized",
+            cause="no MoE layer has a token_shuffle_group_size",
+            fix="Call initialize_token_shuffle_group() first.",
+        )
+    return job.token_shuffle
+
+
+def get_token_shuffle_group(as_list: bool = False) -> Any:
+    return _public_group(token_shuffle_group(), as_list)
+
+
+def get_token_shuffle_replica_groups() -> list[list[int]]:
+    return token_shuffle_group().as_lists()
+
+
+def get_token_shuffle_group_size() -> int:
+    return token_shuffle_group().size()
+
+
+def destroy_token_shuffle_group() -> None:
+    job.token_shuffle = None
 
 
 def get_zero1_sharding_groups(as_list: bool = False) -> Any:

@@ -77,10 +77,14 @@ def get_xla_rng_tracker() -> XLARNGStatesTracker:
     return _tracker
 
 
-def model_parallel_xla_manual_seed(seed: int) -> None:
-    _tracker.reset()
+def seed_generators(seed: int) -> None:
     torch.manual_seed(seed)
     _generator()[2](seed)
+
+
+def model_parallel_xla_manual_seed(seed: int) -> None:
+    _tracker.reset()
+    seed_generators(seed)
     _tracker.add(_SHARDED, seed + _OFFSET + current().tensor.rank())
 
 

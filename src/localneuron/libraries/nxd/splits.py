@@ -131,6 +131,10 @@ def is_split(tensor: Tensor) -> bool:
     return getattr(tensor, "tensor_model_parallel", False)
 
 
+def is_expert_parallel(tensor: Tensor) -> bool:
+    return getattr(tensor, "expert_model_parallel", False)
+
+
 def _stride(split: Split) -> int:
     return len(split.sections) if len(set(split.sections)) == 1 else 1
 

@@ -100,13 +100,15 @@ def ensure_parallel_state(config: Config) -> None:
     tensor, pipeline, expert, context = (
         config[f"{name}_parallel_size"] for name in ("tensor", "pipeline", "expert", "context")
     )
-    wanted = tensor, pipeline, context
+    wanted = tensor, pipeline, context, expert
     if not (place := grid.find()):
         parallel_state.initialize_model_parallel(tensor, pipeline, context, expert)
-    elif (present := (place.tensor.size(), place.pipeline.size(), place.context.size())) != wanted:
+    elif (
+        present := (place.tensor.size(), place.pipeline.size(), place.context.size(), place.expert_degree)
+    ) != wanted:
         _DEGREE_MISMATCH.warn(
             "The config and the parallel state disagree",
-            cause=f"the tensor, pipeline and context degrees are already {present}",
+            cause=f"the tensor, pipeline, context and expert degrees are already {present}",
             fix="Leave out initialize_model_parallel: the config calls it.",
         )
 

@@ -34,13 +34,6 @@ _TUNED = differences.IgnoredOption(
     "`async_checkpointing`, `async_exec_max_inflight_requests` and `neuron_experimental_compress_rg`",
     "Attention always works block by block and computes its scores again, and a save blocks.",
 )
-NOT_BUILT = differences.NotBuilt(
-    "In NxD Training: mixtures of experts, DPO or ORPO with context parallelism, `novograd`, blended data "
-    "sets, `eod_mask_loss`, `reset_attention_mask`, `reset_position_ids`, `fp32_residual_connection`, and "
-    "position interpolation",
-    "Each changes the training, and the launcher has only a dense decoder and one data set with plain "
-    "causal masks.",
-)
 
 
 def invalid(key: str, cause: str, fix: str = "") -> InputError:
@@ -92,12 +85,7 @@ def _section(table: Any, keys: Mapping[str, Any], path: str, notes: list[str]) -
         where, value = f"{path}.{name}".lstrip("."), table[name]
         if where in schema.TUNING and value:
             _TUNED.note(where)
-        if where in schema.UNBUILT:
-            if value not in (None, schema.UNBUILT[where]):
-                raise NOT_BUILT.error(
-                    f"{where} is not built", cause=f"it is {value!r:.80}, which changes the training"
-                )
-        elif name not in keys:
+        if name not in keys:
             if path not in schema.OPEN_SECTIONS or difflib.get_close_matches(str(name), list(keys), 1, 0.85):
                 raise unknown(where, name, keys)
             notes.append(where)

@@ -1,10 +1,11 @@
 """Training data: tokenised data sets, Megatron's indexed files, SFT records and preference pairs."""
 
+import itertools
 import json
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,9 @@ from localneuron import differences
 from localneuron.errors import InputError
 from localneuron.libraries import extras
 from localneuron.libraries.decoder.model import IGNORED
-from localneuron.libraries.nxd_training.config import NOT_BUILT, invalid
+from localneuron.libraries.nxd_training.config import checked, invalid
 from localneuron.libraries.nxd_training.plan import Plan, tokenizer_of
+from localneuron.libraries.nxd_training.schema import Key
 
 
 def bad_data(path: Any, cause: str) -> InputError:
@@ -76,6 +78,7 @@ class Samples:
     count: int
     get: Callable[[int], Sample]  # By row.
     reference: np.ndarray | None = None  # Reference log-probabilities, if samples are pairs of rows.
+    end_of_document: int | None = None  # The token after which positions restart, if they do.
 
 
 def _shifted(tokens: Sequence[int], labels: Sequence[int]) -> Sample:
@@ -135,17 +138,9 @@ def _sft_samples(name: str, records: Any, count: int, plan: Plan) -> Samples:
     return Samples(len(rows), lambda index: _shifted(*rows[index]))
 
 
-def _megatron_samples(plan: Plan) -> tuple[Samples, Samples]:
+def _indexed(name: Any, plan: Plan, end: int | None) -> Samples:
     """Read Megatron's `.bin` and `.idx` files. Samples run across the boundaries of documents."""
-    data, length = plan.config.data, plan.tokens
-    prefixes = (
-        data.data_prefix[1::2] or data.data_prefix
-        if isinstance(data.data_prefix, list)
-        else [data.data_prefix]
-    )
-    if len(prefixes) > 1:
-        raise NOT_BUILT.error("Blending data sets is not built", cause="data.data_prefix names several")
-    prefix = Path(str(prefixes[0])).expanduser()
+    prefix, data, length = Path(str(name)).expanduser(), plan.config.data, plan.tokens
     try:
         with open(f"{prefix}.idx", "rb") as file:
             magic, _, code = _MEGATRON_HEADER.unpack(file.read(_MEGATRON_HEADER.size))
@@ -154,17 +149,76 @@ def _megatron_samples(plan: Plan) -> tuple[Samples, Samples]:
         tokens = np.memmap(f"{prefix}.bin", _MEGATRON_TYPES[code], "r")
     except (OSError, ValueError, struct.error) as error:
         raise bad_data(prefix, str(error)) from None
-    try:
-        shares = [float(share) for share in str(data.splits_string or "1").split(",")] + [0]
-        count, validation = (int((len(tokens) - 1) // length * share / sum(shares)) for share in shares[:2])
-    except (ValueError, ZeroDivisionError):
-        raise invalid("data.splits_string", "it must be three shares, such as 980,10,10") from None
+    extra = 0 if data.no_seqlen_plus_one_input_tokens else 1  # Without it, the last token has no label.
 
     def get(index: int) -> Sample:
-        run = tokens[index * length :][: length + 1].tolist()
-        return run[:-1], run[1:]
+        run = tokens[index * length :][: length + extra].tolist()
+        pairs = itertools.pairwise(run)
+        return run[:length], [IGNORED if data.eod_mask_loss and x == end else label for x, label in pairs]
 
-    return Samples(count, get), Samples(validation, lambda index: get(count + index))
+    return Samples((len(tokens) - extra) // length, get)
+
+
+def _weighted(prefixes: Any, read: Callable[[Any], Samples]) -> list[tuple[float, Samples]]:
+    """Read one prefix, or a list in which each prefix follows its weight."""
+    listed = prefixes if isinstance(prefixes, list) else [prefixes]
+    listed = [1, *listed] if len(listed) == 1 else listed
+    if not listed or len(listed) % 2:
+        raise invalid("data.data_prefix", "it must be one prefix, or a weight before each: [0.3, a, 0.7, b]")
+    weights = [checked(each, Key(float, 0, 0), "data.data_prefix: a weight") for each in listed[::2]]
+    if not sum(weights):
+        raise invalid("data.data_prefix", "all its weights are 0")
+    return [(weight, read(name)) for weight, name in zip(weights, listed[1::2], strict=True) if weight]
+
+
+def _blended(sets: list[tuple[float, Samples]], seed: int, count: int = 0) -> Samples:
+    """Mix `count` samples in the shares of the weights. A set repeats only once all of it is used."""
+    sets = [(weight, samples) for weight, samples in sets if samples.count] or sets[:1]
+    if len(sets) == 1:
+        return sets[0][1]
+    count, random = count or sum(samples.count for _, samples in sets), np.random.default_rng(seed)
+    shares = np.cumsum([0, *(weight for weight, _ in sets)])
+    starts, order = np.rint(shares / shares[-1] * count).astype(int), random.permutation(count)
+    orders = [random.permutation(samples.count) for _, samples in sets]
+
+    def get(index: int) -> Sample:
+        which = int(np.searchsorted(starts, order[index], "right")) - 1
+        return sets[which][1].get(int(orders[which][(order[index] - starts[which]) % len(orders[which])]))
+
+    return Samples(count, get)
+
+
+def _split(samples: Samples, splits_string: Any) -> tuple[Samples, Samples]:
+    try:
+        shares = [float(share) for share in str(splits_string or "1").split(",")] + [0]
+        count, validation = (int(samples.count * share / sum(shares)) for share in shares[:2])
+    except (ValueError, ZeroDivisionError):
+        raise invalid("data.splits_string", "it must be three shares, such as 980,10,10") from None
+    return Samples(count, samples.get), Samples(validation, lambda index: samples.get(count + index))
+
+
+def _megatron_samples(plan: Plan) -> tuple[Samples, Samples]:
+    config, data, end = plan.config, plan.config.data, None
+    if (data.eod_mask_loss or plan.resets_positions) and (end := tokenizer_of(config).eos_token_id) is None:
+        raise invalid("data.tokenizer.type", "it has no EOS token, which marks the end of a document")
+    read = partial(_indexed, plan=plan, end=end)
+    if isinstance(data.data_prefix, dict):
+        if not all(map(data.data_prefix.get, ("train", "validation", "test"))):
+            raise invalid("data.data_prefix", "as a section, it needs train, validation and test")
+        train, validation = (_weighted(data.data_prefix[name], read) for name in ("train", "validation"))
+    else:
+        parts = [
+            (weight, _split(each, data.splits_string)) for weight, each in _weighted(data.data_prefix, read)
+        ]
+        train, validation = ([(weight, pair[side]) for weight, pair in parts] for side in (0, 1))
+    if empty := [number for number, (_, samples) in enumerate(train, 1) if not samples.count]:
+        raise bad_data(
+            f"set {empty[0]} of data.data_prefix", f"it has no training sample of {plan.tokens} tokens"
+        )
+    needed = max(config.trainer.max_steps, 0) * data.global_batch_size
+    mixed = _blended(train, config.seed, needed), _blended(validation, config.seed)
+    first, second = (replace(each, end_of_document=end) for each in mixed)
+    return first, second
 
 
 def _of_file(name: str, plan: Plan) -> Samples:
@@ -191,7 +245,12 @@ def load(plan: Plan) -> tuple[Samples, Samples | None]:
             f"it is {data.global_batch_size}, and the data has {train.count} samples",
         )
     labels = batch(train, range(1), plan)["labels"]
-    if plan.config.model_source == "hf" and train.reference is None and (labels[:, :-1] == IGNORED).any():
+    if (
+        plan.config.model_source == "hf"
+        and train.reference is None
+        and data.train_dir
+        and (labels[:, :-1] == IGNORED).any()
+    ):
         _UNMASKED.report(
             "On the device, the loss also counts prompts and padding",
             cause=f"NxD Training's Llama takes the mean over all tokens, those labelled {IGNORED} too",
@@ -230,4 +289,12 @@ def batch(samples: Samples, indices: Any, plan: Plan) -> dict[str, Tensor]:
                     f"it has the token {wrong[0]}, and the vocabulary {plan.decoder.vocabulary}",
                 )
             table[row, : len(kept)] = torch.tensor(kept, dtype=torch.int32)
+    if plan.resets_positions:
+        places = torch.arange(plan.tokens, dtype=torch.int32)
+        starts = torch.where(
+            (ids == (-1 if samples.end_of_document is None else samples.end_of_document)).roll(1, 1),
+            places,
+            0,
+        )
+        more["position_ids"] = places - starts.cummax(1).values
     return {"input_ids": ids, "labels": labels} | more

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -10,10 +10,44 @@ from torch import optim
 
 from localneuron.errors import InputError
 from localneuron.libraries.nxd.optimizers import AdamW_FP32OptimParams
-from localneuron.libraries.nxd_training.config import NOT_BUILT, checked, invalid, unknown
+from localneuron.libraries.nxd_training.config import checked, invalid, unknown
 from localneuron.libraries.nxd_training.schema import Key
 
+
+class Novograd(optim.Optimizer):
+    """NovoGrad (Ginsburg et al., 2019), with NeMo's defaults. Each tensor has one second moment."""
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.95, 0.98),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        grad_averaging: bool = False,
+    ) -> None:
+        if lr < 0 or eps < 0 or not all(0 <= beta < 1 for beta in betas):
+            raise ValueError(f"Invalid lr {lr}, eps {eps} or betas {betas}")
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, defaults | {"grad_averaging": grad_averaging})
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            first, second = group["betas"]
+            for weight in (each for each in group["params"] if each.grad is not None):
+                state, square = self.state[weight], weight.grad.square().sum()
+                if not state:
+                    state.update(exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(square))
+                mean = state["exp_avg_sq"]
+                mean.copy_(torch.where(mean == 0, square, second * mean + (1 - second) * square))
+                change = weight.grad / (mean.sqrt() + group["eps"]) + group["weight_decay"] * weight
+                state["exp_avg"].mul_(first).add_(change * (1 - first if group["grad_averaging"] else 1))
+                weight.sub_(state["exp_avg"] * group["lr"])
+
+
 _OPTIMIZERS: dict[str, Any] = {
+    "novograd": Novograd,
     **{
         name.lower(): getattr(optim, name)
         for name in "SGD Adam AdamW Adadelta Adamax Adagrad RMSprop Rprop Adafactor".split()
@@ -82,9 +116,7 @@ def _class_and_keywords(
     table: Mapping[str, Any], known: Mapping[str, Any], path: str, others: tuple[str, ...]
 ) -> tuple[Any, dict]:
     """Return the class that `table` names, and its keywords. It need not accept those in `others`."""
-    if (name := str(table.get("name"))) == "novograd":
-        raise NOT_BUILT.error("The optimizer novograd is not built", cause="PyTorch has none")
-    if name not in known:
+    if (name := str(table.get("name"))) not in known:
         raise unknown(f"{path}.name", name, known)
     parameters = dict(list(inspect.signature(known[name]).parameters.items())[1:])
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())

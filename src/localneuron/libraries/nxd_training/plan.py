@@ -9,6 +9,7 @@ import torch
 
 from localneuron import differences, settings
 from localneuron.errors import DeviceError, warn
+from localneuron.frontends.torch.xla.refusals import DeviceAssertionError
 from localneuron.libraries import extras
 from localneuron.libraries.decoder.checkpoints import check_exact
 from localneuron.libraries.decoder.config import DecoderConfig, Family, read_config, read_table
@@ -16,7 +17,8 @@ from localneuron.libraries.decoder.fields import check_followed
 from localneuron.libraries.nxd.attention import FLASH_TILE, RING_TILE
 from localneuron.libraries.nxd_training import optimization
 from localneuron.libraries.nxd_training.checkpoint_converter import Sharding
-from localneuron.libraries.nxd_training.config import NOT_BUILT, Config, invalid
+from localneuron.libraries.nxd_training.config import Config, invalid
+from localneuron.libraries.nxd_training.mixture import Mixture, mixture_of
 
 _DROPOUTS = "hidden_dropout", "attention_dropout", "ffn_dropout"
 # Whether each has bf16 weights, fp32 master weights, fp32 sums of gradients, and stochastic rounding.
@@ -37,6 +39,22 @@ _SIZES = differences.Refusal(
     "for flash or ring attention. A plain run warns, so that a tiny model can prove a configuration.",
     "real library",
 )
+_OTHER_FAMILY = differences.NotBuilt(
+    "In NxD Training, a `model_config` whose model is unlike Llama and Mixtral",
+    "NxD Training would build a Llama from its fields. Train such a model with `neuronx_distributed`.",
+)
+_MEGATRON_OPTIONS = differences.Refusal(
+    "NxD Training refuses `reset_attention_mask` on Megatron's data, and `fp16_lm_cross_entropy`.",
+    "real library",
+    fix="Set it to False.",
+    raises=DeviceAssertionError,
+)
+_SPLIT_ANSWERS = differences.DeviceFault(
+    "With context parallelism, NxD Training's DPO and ORPO take each rank's part of an answer for the whole. "
+    "We sum the parts.",
+    "real library",
+    fix="Use a context_parallel_size of 1.",
+)
 differences.Matched("With `precision.type: fp32`, the compiler casts nothing.", "real library")
 differences.Matched(
     "With `bf16SR` or `xla_use_bf16`, the loss is in bf16 too, and in fp32 otherwise.", "real library"
@@ -56,6 +74,13 @@ class Plan:
     peft: Any
     dpo: Any = None
     orpo: Any = None
+    mixture: Mixture | None = None
+
+    @property
+    def resets_positions(self) -> bool:
+        """Only learned positions restart with each document. As on the device, rotary ones do not."""
+        data = self.config.data
+        return data.reset_position_ids and self.decoder.family.learns_positions and not data.train_dir
 
     @property
     def microbatches(self) -> int:
@@ -118,8 +143,10 @@ def _from_hugging_face(model: Config) -> DecoderConfig:
         )
     if named := [name for name in _DROPOUTS if getattr(model, name)]:
         warn(f"model.{named[0]} has no effect", cause="only a Megatron model reads it, here as on the device")
-    if decoder.experts or not decoder.family.is_gated:
-        raise NOT_BUILT.error(f"Training a {decoder.kind} is not built", cause="only Llama's structure is")
+    if not decoder.family.is_gated or decoder.family.has_layer_norm:
+        raise _OTHER_FAMILY.error(
+            f"Training a {decoder.kind} is not built", cause="only Llama's structure is"
+        )
     if (model.hidden_size or -1) > 0 and model.hidden_size != decoder.width:
         if model.hidden_size % (2 * decoder.heads):
             raise invalid("model.hidden_size", f"it must be a multiple of twice the {decoder.heads} heads")
@@ -144,6 +171,19 @@ def _from_megatron(config: Config) -> DecoderConfig:
             cause="NxD Training cannot tie a Megatron model's weights across pipeline stages",
             fix="Set model.share_embeddings_and_output_weights to false.",
         )
+    if model.fp16_lm_cross_entropy:
+        _MEGATRON_OPTIONS.refuse(
+            "model.fp16_lm_cross_entropy needs fp16 logits", cause="no precision.type gives those"
+        )
+    if config.data.reset_attention_mask and not config.data.train_dir:
+        _MEGATRON_OPTIONS.refuse(
+            "Neuron flow does not support attention mask reset", cause="data.reset_attention_mask is set"
+        )
+    if model.position_interpolation_factor != 1:
+        warn(
+            "model.position_interpolation_factor has no effect",
+            cause="NxD Training reads it only as positition_interpolation_factor, here as on the device",
+        )
     multiple = model.make_vocab_size_divisible_by * config.distributed_strategy.tensor_model_parallel_size
     vocabulary = model.vocab_size or len(tokenizer_of(config))
     table = {
@@ -157,7 +197,8 @@ def _from_megatron(config: Config) -> DecoderConfig:
         "max_position_embeddings": model.max_position_embeddings or model.encoder_seq_length,
         "tie_word_embeddings": model.share_embeddings_and_output_weights,
         "rms_norm_eps": model.layernorm_epsilon,
-        "rope_theta": model.rope_theta or model.position_freq_base,
+        "rope_theta": (model.rope_theta or model.position_freq_base or 1e4) * model.position_abf_factor,
+        "rope_scaling": {"rope_type": "linear", "factor": model.positition_interpolation_factor or 1},
         "head_dim": model.kv_channels,
         "hidden_act": "silu" if is_gated else "gelu",
         **dict.fromkeys(("attention_bias", "mlp_bias"), model.has_bias),
@@ -198,8 +239,6 @@ def _precision(precision: Config) -> tuple[bool, ...]:
 
 def _replicas(config: Config, workers: int) -> int:
     strategy, data = config.distributed_strategy, config.data
-    if strategy.expert_model_parallel_size > 1:
-        raise NOT_BUILT.error("expert_model_parallel_size above 1 is not built", cause="the decoder is dense")
     if (context := strategy.context_parallel_size) > 1 and not config.model.fusions.ring_attention:
         raise invalid("model.fusions.ring_attention", "context parallelism needs it", "Set it to True.")
     degrees = strategy.tensor_model_parallel_size, strategy.pipeline_model_parallel_size
@@ -231,9 +270,8 @@ def _check_alignment(plan: Plan) -> None:
             "data.train_dir", "it is missing", "Name a file of prompts, with chosen and rejected answers."
         )
     if plan.config.distributed_strategy.context_parallel_size > 1:
-        raise NOT_BUILT.error(
-            "DPO and ORPO are not built for context parallelism", cause="their losses take whole answers"
-        )
+        cause = "NxD Training does not sum an answer's log-probability over the context-parallel ranks"
+        _SPLIT_ANSWERS.report("On the device, this run minimises another loss", cause=cause)
 
 
 def _check_sizes(plan: Plan) -> None:
@@ -262,7 +300,9 @@ def make(config: Config, workers: int) -> Plan:
     names = "sft", "peft", "dpo", "orpo"
     chosen = {name: getattr(strategies[0], name) or getattr(strategies[1], name) for name in names}
     dtype = torch.bfloat16 if is_narrow else torch.float32
-    plan = Plan(config, decoder, _replicas(config, workers), dtype, *switches, **chosen)
+    replicas = _replicas(config, workers)
+    chosen["mixture"] = mixture_of(config, decoder, replicas)
+    plan = Plan(config, replace(decoder, experts=0), replicas, dtype, *switches, **chosen)
     _check_alignment(plan)
     degree = strategy.tensor_model_parallel_size
     copies = strategy.kv_replicator if config.model.qkv_linear else 1

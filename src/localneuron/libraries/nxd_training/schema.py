@@ -28,13 +28,16 @@ NO_EFFECT = {
     "exp_manager.checkpoint_callback_params": "model_parallel_size",
     "data": "num_workers data_impl skip_warmup dataloader_type index_mapping_dir",
     "model": "use_cpu_initialization transpose_nki_inputs persist_layer_norm apply_query_key_layer_scaling "
-    "activations_checkpoint_recompute",
+    "activations_checkpoint_recompute fp32_residual_connection",
+    "model.moe": "dropout",
     "model.fusions": "softmax flash_attention",
+    "precision": "fp32_grads_cc",
 }
 differences.Harmless(
     "NxD Training's keys for the host's own work have no effect, such as `data.num_workers`, "
     "`trainer.sequential_move_factor`, `model.use_cpu_initialization` and `model.optim.capturable`. Nor has "
-    "`apply_query_key_layer_scaling`, which divides scores by a number and multiplies them again.",
+    "`apply_query_key_layer_scaling`, which divides scores by a number and multiplies them again. Nor, as on "
+    "the device, have `fp32_residual_connection` and `moe.dropout`.",
     "real library",
 )
 # The keys without effect here that change the device's speed.
@@ -43,18 +46,6 @@ TUNING = """
     exp_manager.async_checkpointing
     model.activations_checkpoint_recompute model.fusions.flash_attention model.fusions.softmax
 """.split()
-# Keys that would change what is learnt, with the one value that is built.
-UNBUILT: dict[str, Any] = {
-    **dict.fromkeys(
-        """
-        data.eod_mask_loss data.reset_attention_mask data.reset_position_ids
-        data.no_seqlen_plus_one_input_tokens model.fp16_lm_cross_entropy model.fp32_residual_connection
-        """.split(),
-        False,
-    ),
-    **dict.fromkeys(("model.position_abf_factor", "model.positition_interpolation_factor"), 1),
-    "model.moe": {},
-}
 _TRUNCATION = {"max_prompt_length": _SIZE, "truncation_mode": Key(("keep_start", "keep_end"), "keep_start")}
 _ALIGNMENT = {
     "sft": {"packing": _OFF},
@@ -75,7 +66,7 @@ _ALIGNMENT = {
     },
 }
 OPTIONAL_SECTIONS = ("sft", "peft")  # These are on if they are present.
-NULLABLE_SECTIONS = ("dpo", "orpo")  # These are on only if they have a key.
+NULLABLE_SECTIONS = ("dpo", "orpo", "moe")  # These are on only if they have a key.
 OPEN_SECTIONS = ("trainer", "exp_manager", "data", "data.tokenizer", "model")  # Users add keys of their own.
 
 SCHEMA: dict[str, Any] = {
@@ -122,6 +113,7 @@ SCHEMA: dict[str, Any] = {
         },
         "context_parallel_size": _ONE,
         "kv_replicator": _ONE,
+        "token_shuffle_group_size": _ONE,
         "zero1": _OFF,
         "sequence_parallel": _OFF,
     },
@@ -133,6 +125,10 @@ SCHEMA: dict[str, Any] = {
         "data_prefix": _ANY,
         "splits_string": _ANY,
         "seq_length": _SIZE,
+        **dict.fromkeys(
+            "eod_mask_loss reset_attention_mask reset_position_ids no_seqlen_plus_one_input_tokens".split(),
+            _OFF,
+        ),
         "dev_choose_samples": _SIZE,
         "tokenizer": {"type": _TEXT},
         "alignment_strategy": _ALIGNMENT,
@@ -150,6 +146,26 @@ SCHEMA: dict[str, Any] = {
         **dict.fromkeys("kv_channels sliding_window_size vocab_size".split(), _SIZE),
         "make_vocab_size_divisible_by": _ONE,
         **dict.fromkeys(("position_freq_base", "rope_theta"), Key(float, None, 1)),
+        # NxD Training reads only the misspelt key.
+        **dict.fromkeys(
+            ("positition_interpolation_factor", "position_interpolation_factor"), Key(float, 1, 0)
+        ),
+        "position_abf_factor": Key(float, 1, 1e-9),
+        "fp16_lm_cross_entropy": _OFF,
+        "moe": {
+            **dict.fromkeys(("num_experts", "top_k", "frequency"), _ONE),
+            "capacity_factor": Key(float, REQUIRED),
+            "dropless": _OFF,
+            "glu_mlp": _ON,
+            "routing_algorithm": Key(("top_k", "sinkhorn"), "top_k"),
+            "router_activation": Key(("sigmoid", "softmax"), "sigmoid"),
+            "sinkhorn_iterations": Key(int, 30, 0),
+            "sinkhorn_tol": _ANY,
+            # The defaults of these three depend on `model_source`.
+            **dict.fromkeys(("output_router_logits", "normalize_top_k_affinities"), Key(bool)),
+            "router_aux_loss_coef": Key(float, None, 0),
+            **_without_effect(NO_EFFECT["model.moe"]),
+        },
         "use_scaled_init_method": _ON,
         "init_method_std": Key(float, 0.02, 0),
         "layernorm_epsilon": Key(float, 1e-5, 0),
@@ -182,6 +198,7 @@ SCHEMA: dict[str, Any] = {
         ),
         **dict.fromkeys("master_weights fp32_grad_acc xla_use_bf16 xla_downcast_bf16".split(), _OFF),
         "neuron_rt_stochastic_rounding_en": _OFF,
+        **_without_effect(NO_EFFECT["precision"]),
         "parallel_layers_reduce_dtype": Key(("bf16", "fp32"), "bf16"),
     },
     "compiler_flags": _TEXT,

@@ -67,6 +67,7 @@ def _nxd_config(plan: Plan) -> dict[str, Any]:
         },
         sequence_parallel=True,  # The norms of queries and keys have partial gradients in any layout.
         context_parallel_size=strategy.context_parallel_size,
+        expert_parallel_size=strategy.expert_model_parallel_size,
         lora_config=_adapter(plan.peft),
         mixed_precision_config={
             "use_master_weights": plan.has_master_weights,

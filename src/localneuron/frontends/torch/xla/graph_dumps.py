@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 
 from torch import Tensor
@@ -12,11 +12,12 @@ from localneuron.frontends.torch.dtypes import type_of
 from localneuron.frontends.torch.lazy import live
 from localneuron.frontends.torch.lazy.data import DeviceData
 from localneuron.frontends.torch.lazy.materialize import graph_of
+from localneuron.frontends.torch.lazy.step_graph import StepGraph
 from localneuron.frontends.torch.lazy.tensor import Leaf, cell, read
 from localneuron.frontends.torch.xla import devices
 from localneuron.frontends.torch.xla.builder.shapes import text_of
 from localneuron.graph import hlo, mlir, printer
-from localneuron.graph.ir import Graph
+from localneuron.graph.ir import Graph, Node
 
 differences.Harmless(
     "The texts of pending graphs show our lowerings. `_XLAC._get_xla_tensors_text` gives StableHLO, and not "
@@ -27,13 +28,21 @@ differences.Harmless(
 _saved = Counter[str]()
 
 
-def _graph(tensors: Sequence[Tensor] | None) -> Graph:
-    """Return the pending graph of `tensors`, or without them, the graph that a step would execute now."""
-    if tensors:
-        return graph_of([read(tensor) for tensor in tensors])[0]
+def _pending() -> list[Node]:
+    """Return the values that a step would compute now."""
     for each in (cells := live.take()):
         live.touch(each)
-    return graph_of([each.value for each in cells if not isinstance(each.value, Leaf)])[0]
+    return [each.value for each in cells if not isinstance(each.value, Leaf)]
+
+
+def _graph(tensors: Sequence[Tensor] | None) -> Graph:
+    """Return the pending graph of `tensors`, or without them, the graph that a step would execute now."""
+    return graph_of([read(tensor) for tensor in tensors] if tensors else _pending())[0]
+
+
+def pending_signature() -> Hashable:
+    """Identify the next step's operators and shapes, whatever its values are."""
+    return StepGraph(sorted(set(_pending()), key=lambda node: node.serial)).signature({})
 
 
 def tensors_text(tensors: Sequence[Tensor]) -> str:

@@ -10,7 +10,7 @@ from torch import nn
 from localneuron import differences
 from localneuron.errors import note, user_source
 from localneuron.frontends.torch.xla import devices as xla_devices
-from localneuron.frontends.torch.xla import steps, transfers, unbuilt
+from localneuron.frontends.torch.xla import steps, transfers, unsupported
 from localneuron.frontends.torch.xla.devices import Device
 
 _PREFETCH = differences.IgnoredOption(
@@ -40,7 +40,7 @@ class ParallelLoader:
         input_sharding: Any = None,
     ) -> None:
         if input_sharding is not None:
-            unbuilt.ShardingSpec()
+            unsupported.refuse_spmd("input_sharding")
         if len(devices) != 1:
             raise ValueError(f"Each process has one device, but the loader got {len(devices)}")
         if batches_per_execution < 1:

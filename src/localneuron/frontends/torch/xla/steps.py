@@ -1,7 +1,7 @@
 """Step markers (`mark_step`, `sync`, `compile`), eager mode, and callbacks on finished tensors."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -13,7 +13,7 @@ from localneuron.frontends.torch.lazy import live
 from localneuron.frontends.torch.lazy import step as lazy_step
 from localneuron.frontends.torch.lazy.data import DeviceData
 from localneuron.frontends.torch.lazy.tensor import cell
-from localneuron.frontends.torch.xla import closures, debug_log, metrics, moves, world
+from localneuron.frontends.torch.xla import closures, debug_log, graph_dumps, metrics, moves, world
 from localneuron.simulations import current_simulation
 
 _GRAPH_LIMIT = differences.Refusal(
@@ -21,9 +21,10 @@ _GRAPH_LIMIT = differences.Refusal(
     "real library",
     fix="Leave it out. localneuron check reports each recompile.",
 )
-_GRAPH_COUNT = differences.NotBuilt(
-    "`max_different_graphs` of `torch_xla.compile`, from release 2.26",
-    "A function's graphs are not counted. Use `localneuron check --max-graphs`.",
+_GRAPH_COUNT = differences.Refusal(
+    "A function under `torch_xla.compile` fails once it has more graphs than `max_different_graphs`.",
+    "real library",
+    fix="Pad the inputs to a few shapes, or raise the limit.",
 )
 _OPEN_SCOPE = differences.Refusal(
     "`xm.mark_step` inside an `xp.Trace` block, unless `reset_scope=False`.",
@@ -106,7 +107,7 @@ def get_allow_execution() -> bool:
 
 
 @contextmanager
-def _own_graph(full_graph: bool, name: str, has_limit: bool) -> Iterator[None]:
+def _own_graph(full_graph: bool, name: str, has_limit: bool, count: Callable[[], None]) -> Iterator[None]:
     if has_limit:
         text = (
             "module '_XLAC' has no attribute '_dynamic_shape_detector_set_max_num_different_graphs_allowed'"
@@ -119,6 +120,7 @@ def _own_graph(full_graph: bool, name: str, has_limit: bool) -> Iterator[None]:
         set_allow_execution(not full_graph)
         try:
             yield
+            count()
         finally:
             set_allow_execution(allowed)
             step_for("torch_xla.compile", name)
@@ -135,14 +137,19 @@ def compile(
 
     With `full_graph`, a graph break in between raises.
     """
-    if max_different_graphs is not None:
-        raise _GRAPH_COUNT.error(
-            "torch_xla.compile cannot limit the number of graphs",
-            cause="max_different_graphs is not built",
-            fix="Leave it out, and use localneuron check --max-graphs.",
-        )
-    name = name or getattr(f, "__name__", "")
-    block = _own_graph(full_graph, str(name), num_different_graphs_allowed is not None)
+    name, seen = name or getattr(f, "__name__", ""), set[Hashable]()
+
+    def count() -> None:
+        if max_different_graphs is None or (graph := graph_dumps.pending_signature()) in seen:
+            return
+        if len(seen) >= max_different_graphs:
+            _GRAPH_COUNT.refuse(
+                f"Maximum number of different graphs allowed per function exceeded: {max_different_graphs}",
+                cause="this call has other shapes or other operators than the earlier ones",
+            )
+        seen.add(graph)
+
+    block = _own_graph(full_graph, str(name), num_different_graphs_allowed is not None, count)
     return block if f is None else block(f)
 
 

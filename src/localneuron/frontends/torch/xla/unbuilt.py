@@ -7,15 +7,20 @@ from localneuron import differences
 from localneuron.errors import NotBuiltError
 
 differences.NotBuilt(
-    "SPMD and `torch.compile` on the `xla` device; FSDP's MiCS",
-    "AWS's pages call SPMD unsupported up to PyTorch 2.8, and `torch.compile` up to 2.9. Only the plain "
-    "FSDP wrapper is built.",
+    "FSDP's MiCS",
+    "Its source is not public. Give the plain FSDP wrapper `sharding_groups`.",
 )
 differences.NotBuilt(
-    "In `torch_xla`: `experimental.scan`, `scan_layers`, `fori_loop` and `gradient_accumulation`; "
-    "`stablehlo`; `utils.dlpack`; `xla_builder.call_jax`; `xm.send` and `xm.recv`; the kernels for TPUs",
-    "The `xla` device records no loop and no JAX function, its memory has no address, and only "
-    "collectives move data between ranks. Only `xm.get_stablehlo` exports a graph.",
+    "`torch_xla.stablehlo`",
+    "It exports models for other runtimes, and uses no part of Neuron. Run it with the real torch-xla on a "
+    "CPU, or print a graph with `xm.get_stablehlo`.",
+)
+differences.NotBuilt(
+    "In `torch_xla`: `utils.dlpack`, `xla_builder.call_jax`, `experimental.assume_pure` and the kernels for "
+    "TPUs",
+    "They share memory with a GPU library, or go through JAX or Pallas, and AWS documents none of them. "
+    "Write "
+    "the function in PyTorch, or as an NKI kernel.",
 )
 
 
@@ -41,41 +46,10 @@ def unbuilt_class(name: str, cause: str) -> Any:
 # diffusers imports this as soon as it finds `torch_xla`.
 flash_attention = unbuilt("torch_xla.experimental.custom_kernel.flash_attention", "it is a kernel for TPUs")
 
-extract_compiled_graph = unbuilt(
-    'torch.compile(backend="openxla")',
-    "Neuron does not support torch.compile on the xla device: call the model as it is",
-)
-
 XlaFullyShardedDataParallelMiCS = unbuilt_class(
     "torch_neuronx.distributed.fsdp_mics.XlaFullyShardedDataParallelMiCS",
     "only the plain FSDP wrapper is built",
 )
-
-_SPMD, _NO_SPMD = "torch_xla.distributed.spmd", "SPMD is not built, and Neuron 2.24 does not support it"
-
-use_spmd = unbuilt("torch_xla.runtime.use_spmd", _NO_SPMD)
-Mesh = unbuilt_class(f"{_SPMD}.Mesh", _NO_SPMD)
-HybridMesh = unbuilt_class(f"{_SPMD}.HybridMesh", _NO_SPMD)
-ShardingSpec = unbuilt_class(f"{_SPMD}.ShardingSpec", _NO_SPMD)
-XLAShardedTensor = unbuilt_class(f"{_SPMD}.XLAShardedTensor", _NO_SPMD)
-mark_sharding = unbuilt(f"{_SPMD}.mark_sharding", _NO_SPMD)
-clear_sharding = unbuilt(f"{_SPMD}.clear_sharding", _NO_SPMD)
-get_global_mesh = unbuilt(f"{_SPMD}.get_global_mesh", _NO_SPMD)
-set_global_mesh = unbuilt(f"{_SPMD}.set_global_mesh", _NO_SPMD)
-SpmdFullyShardedDataParallel = unbuilt_class(
-    "torch_xla.experimental.spmd_fully_sharded_data_parallel.SpmdFullyShardedDataParallel", _NO_SPMD
-)
-get_1d_mesh = unbuilt(f"{_SPMD}.get_1d_mesh", _NO_SPMD)
-enable_manual_sharding = unbuilt(f"{_SPMD}.enable_manual_sharding", _NO_SPMD)
-disable_manual_sharding = unbuilt(f"{_SPMD}.disable_manual_sharding", _NO_SPMD)
-
-_EXPERIMENTAL, _NO_LOOPS = "torch_xla.experimental", "graphs with loops are not recorded: use a Python loop"
-
-scan = unbuilt(f"{_EXPERIMENTAL}.scan.scan", _NO_LOOPS)
-scan_layers = unbuilt(f"{_EXPERIMENTAL}.scan_layers.scan_layers", _NO_LOOPS)
-fori_loop = unbuilt(f"{_EXPERIMENTAL}.fori_loop.fori_loop", _NO_LOOPS)
-while_loop = unbuilt(f"{_EXPERIMENTAL}.fori_loop.while_loop", _NO_LOOPS)
-gradient_accumulation = unbuilt(f"{_EXPERIMENTAL}.gradient_accumulation.gradient_accumulation", _NO_LOOPS)
 
 _STABLEHLO, _NO_EXPORT = "torch_xla.stablehlo", "only xm.get_stablehlo exports a graph"
 
@@ -90,10 +64,7 @@ from_dlpack = unbuilt(f"{_DLPACK}.from_dlpack", _NO_ADDRESS)
 
 call_jax = unbuilt("torch_xla.core.xla_builder.call_jax", "a PyTorch graph cannot hold a JAX function")
 
-_NO_CHANNELS = "only collectives move data between ranks: use xm.collective_permute"
-
-send = unbuilt("torch_xla.core.xla_model.send", _NO_CHANNELS)
-recv = unbuilt("torch_xla.core.xla_model.recv", _NO_CHANNELS)
+assume_pure = unbuilt("torch_xla.experimental.assume_pure.assume_pure", "it traces with JAX: leave it out")
 
 differences.NotBuilt(
     "The steps of `torch_neuronx.trace` as separate functions, such as `generate_neff`",

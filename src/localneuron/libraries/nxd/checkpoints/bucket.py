@@ -39,12 +39,12 @@ def _unusable(location: str, cause: str, fix: str) -> HostError:
     return HostError(f"Cannot use the checkpoints at {location}", cause=cause, fix=f"{fix}.")
 
 
-def _is_needed(name: str) -> bool:
+def _is_needed(name: str, of_all_replicas: bool) -> bool:
     """Whether this rank may read a file."""
-    rank_file = re.search(r"dp_rank_.*?\.pt", name)
-    if not rank_file:
+    rank_file, own = re.search(r"dp_rank_.*?\.pt", name), files.own_name(by_replica=True)
+    if not rank_file or (of_all_replicas and name.startswith("optim/") and own[own.index("_tp_") :] in name):
         return True
-    return rank_file[0] in (files.own_name(), files.own_name(by_replica=True))
+    return rank_file[0] in (files.own_name(), own)
 
 
 class Bucket:
@@ -84,7 +84,7 @@ class Bucket:
         return {name: key for name, key in keys.items() if name.partition("/")[0] not in parts} | new
 
     @contextmanager
-    def opened(self, tag: str | None) -> Iterator[Path]:
+    def opened(self, tag: str | None, of_all_replicas: bool = False) -> Iterator[Path]:
         """Download a checkpoint. Other ranks' files are left empty, and only show the job's degrees."""
         while True:
             tags = [] if tag else list(self.records())
@@ -97,7 +97,7 @@ class Bucket:
                 try:
                     for name, key in keys.items():
                         (make_folder((place / name).parent) / Path(name).name).touch()
-                        if _is_needed(name):
+                        if _is_needed(name, of_all_replicas):
                             self._store.download(key, place / name)
                 except HostError:
                     if self._record(chosen) == record:

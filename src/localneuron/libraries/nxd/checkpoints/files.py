@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,26 +16,38 @@ from localneuron.files import atomic_update, make_folder
 from localneuron.frontends.torch.xla import nested, saving
 from localneuron.libraries.nxd import grid, placement
 
-_NAME = re.compile(r"dp_rank_(\d+)_tp_rank_(\d+)_pp_rank_(\d+)\.pt")
+_NAME = re.compile(r"dp_rank_(\d+)(?:_ep_rank_(\d+))?_tp_rank_(\d+)_pp_rank_(\d+)\.pt")
 
 
 class MissingCheckpointError(InputError, FileNotFoundError, RuntimeError):
     """Has both of the types that NxD raises, depending on what is missing."""
 
 
-def name_of(data: int, tensor: int, pipeline: int) -> str:
-    return f"dp_rank_{data:02d}_tp_rank_{tensor:02d}_pp_rank_{pipeline:02d}.pt"
+class Degrees(NamedTuple):
+    data: int
+    expert: int
+    tensor: int
+    pipeline: int
+
+
+def name_of(data: int, tensor: int, pipeline: int, expert: int | None = None) -> str:
+    of_expert = "" if expert is None else f"_ep_rank_{expert:02d}"
+    return f"dp_rank_{data:02d}{of_expert}_tp_rank_{tensor:02d}_pp_rank_{pipeline:02d}.pt"
 
 
 def own_name(by_replica: bool = False) -> str:
+    """Name this rank's file. A replica's rank implies its experts, so only the other files name those."""
     place = grid.current()
-    return name_of(place.replicas.rank() if by_replica else 0, place.tensor.rank(), place.pipeline.rank())
+    expert = place.experts.rank() if place.expert_degree > 1 and not by_replica else None
+    return name_of(
+        place.replicas.rank() if by_replica else 0, place.tensor.rank(), place.pipeline.rank(), expert
+    )
 
 
-def degrees_in(folder: Path) -> tuple[int, int, int]:
-    """Return the data, tensor and pipeline degrees that the file names show."""
+def degrees_in(folder: Path) -> Degrees:
+    """Return the degrees that the file names show."""
     ranks = [
-        tuple(map(int, match.groups()))
+        tuple(map(int, match.groups("0")))
         for path in folder.glob("*.pt")
         if (match := _NAME.fullmatch(path.name)) and path.exists()
     ]
@@ -43,8 +55,7 @@ def degrees_in(folder: Path) -> tuple[int, int, int]:
         raise MissingCheckpointError(
             f"No checkpoint in {folder}", cause=f"it has no file like {name_of(0, 0, 0)}"
         )
-    data, tensor, pipeline = (max(column) + 1 for column in zip(*ranks, strict=True))
-    return data, tensor, pipeline
+    return Degrees(*(max(column) + 1 for column in zip(*ranks, strict=True)))
 
 
 def write(value: Any, path: Path, in_parts: bool = False) -> None:

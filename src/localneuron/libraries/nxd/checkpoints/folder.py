@@ -16,13 +16,14 @@ from localneuron.files.writing import explained
 from localneuron.libraries.nxd.checkpoints import files
 from localneuron.libraries.nxd.checkpoints.files import MissingCheckpointError
 
-VERSION = 2
-_READABLE_VERSIONS = 1, 2
+VERSION = 3
+_READABLE_VERSIONS = 1, 2, 3
 BEGUN, DONE = "checkpoint", "done"  # NxD's markers.
 LORA_CONFIG = "lora_adapter/adapter_config.json"
 OUR_FILES = re.compile(
     rf"{BEGUN}|{DONE}|scheduler\.pt|user_content\.pt|{LORA_CONFIG}|"
-    r"(model|optim)/(dp_rank_\d+|full)_tp_rank_\d+_pp_rank_\d+\.pt(\.info\.pt|\.tensors/tensor_\d+\.pt)?"
+    r"(model|optim)/(dp_rank_\d+|full)(_ep_rank_\d+)?_tp_rank_\d+_pp_rank_\d+\.pt"
+    r"(\.info\.pt|\.tensors/tensor_\d+\.pt)?"
 )
 
 _MAIN_PARTS = {"model", "optim"}
@@ -164,7 +165,7 @@ class Folder:
         return {tag: x for tag, x in records if is_ours(tag, x) and not (self.path / tag).is_symlink()}
 
     @contextmanager
-    def opened(self, tag: str | None) -> Iterator[Path]:
+    def opened(self, tag: str | None, of_all_replicas: bool = False) -> Iterator[Path]:
         """Lock and yield a checkpoint, by default the newest. A converter's output needs no markers."""
         tags = list(self.records())
         if not (tag or tags) or not (place := self.path / (tag or tags[-1])).is_dir():

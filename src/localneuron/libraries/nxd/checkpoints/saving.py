@@ -11,7 +11,7 @@ from localneuron.errors import DeviceValueError, HostError, InputError, warn
 from localneuron.files import atomic_write, make_folder, parse_object, read_text, require_local
 from localneuron.files.writing import FilePath
 from localneuron.libraries.nxd import grid, lora, placement
-from localneuron.libraries.nxd.checkpoints import bucket, files
+from localneuron.libraries.nxd.checkpoints import bucket, files, zero_converter
 from localneuron.libraries.nxd.checkpoints.folder import LORA_CONFIG, Folder, Record, generation_of, record_of
 
 _UNTAGGED = "untagged"
@@ -25,9 +25,18 @@ PACING = differences.IgnoredOption(
     "NxD's `async_save`, `num_workers` and `num_workers_per_step`",
     "All ranks save and load at once, and a save has ended when its call returns.",
 )
-_DISTRIBUTED_FORMAT = differences.NotBuilt(
-    "`use_zero1_dcp` of NxD's `save_checkpoint` and `load_checkpoint`",
-    "ZeRO-1 state is saved as a file for each rank. `nxd_convert_zero_checkpoints` reshards those.",
+_SYNCHRONOUS_DCP = differences.Refusal(
+    "`use_zero1_dcp` of NxD's `save_checkpoint` needs `async_save`.",
+    "real library",
+    fix="Pass async_save=True.",
+    raises=grid.Refusal,
+)
+_UNLOADABLE_DCP = differences.DeviceFault(
+    "With `use_zero1_dcp`, NxD's `load_checkpoint` fails with a `TypeError` of its own. Here the state is in "
+    "the usual files, and is resharded for the job's replicas as it is loaded.",
+    "real library",
+    fix="Leave it out, and reshard with nxd_convert_zero_checkpoints.",
+    is_certain=True,
 )
 _REDUNDANT_WEIGHTS = differences.IgnoredOption(
     "`avoid_saving_lower_precision_weights` of NxD's `save_checkpoint`",
@@ -52,13 +61,7 @@ def storage_at(path: FilePath, for_saving: bool = False) -> Folder | bucket.Buck
     return bucket.Bucket(url)
 
 
-def _check_options(num_workers: int, use_zero1_dcp: bool) -> None:
-    if use_zero1_dcp:
-        raise _DISTRIBUTED_FORMAT.error(
-            "use_zero1_dcp is not built",
-            cause="ZeRO-1 state is saved as a file for each rank",
-            fix="Leave it out. nxd_convert_zero_checkpoints moves such files to another degree.",
-        )
+def _check_options(num_workers: int) -> None:
     if num_workers != 8:
         PACING.note("num_workers")
 
@@ -102,9 +105,13 @@ def save_checkpoint(
     checkpoint_dir_str: FilePath | None = None,
     nxd_config: Any = None,
 ) -> None:
-    _check_options(num_workers, use_zero1_dcp)
+    _check_options(num_workers)
     if async_save:
         PACING.note("async_save")
+    elif (
+        use_zero1_dcp and optimizer is not None and (zero1_optimizer or hasattr(optimizer, "base_optimizer"))
+    ):
+        _SYNCHRONOUS_DCP.refuse("Now we only use DCP for async checkpoint saving.", cause="async_save is off")
     if avoid_saving_lower_precision_weights:
         _REDUNDANT_WEIGHTS.note("avoid_saving_lower_precision_weights")
 
@@ -126,11 +133,11 @@ class Parts(NamedTuple):
     def own_files(self) -> dict[str, Any]:
         """Return what this rank writes, by its file name in the checkpoint."""
         place, contents = grid.current(), {}
-        if self.model is not None and place.replicas.rank() == 0:
+        if self.model is not None and place.expert_replicas.rank() == 0:
             contents[f"model/{files.own_name()}"] = _state(self.model)
         if self.optimizer is not None:
             state = _state(self.optimizer)
-            if (is_sharded := self.is_zero1 or "base_state" in state) or place.replicas.rank() == 0:
+            if (is_sharded := self.is_zero1 or "base_state" in state) or place.expert_replicas.rank() == 0:
                 contents[f"optim/{files.own_name(is_sharded)}"] = state
         if place.rank == 0:
             contents |= {"scheduler.pt": _state(self.scheduler), "user_content.pt": self.user_content}
@@ -164,8 +171,8 @@ def save(
                 storage.discard(stale)
 
 
-def _own_file(folder: Path) -> Any:
-    place, (data, tensor, pipeline) = grid.current(), files.degrees_in(folder)
+def _own_file(folder: Path, reshards: bool = False) -> Any:
+    place, (data, expert, tensor, pipeline) = grid.current(), files.degrees_in(folder)
     if (tensor, pipeline) != (place.tensor.size(), place.pipeline.size()):
         raise InputError(
             f"The checkpoint {folder} does not match this job",
@@ -173,8 +180,22 @@ def _own_file(folder: Path) -> Any:
             f"{place.tensor.size()} and {place.pipeline.size()}",
             fix="Use its degrees, or python -m neuronx_distributed.scripts.checkpoint_converter.",
         )
-    state = files.read(folder / files.own_name(1 < data == place.replicas.size()))
-    if "base_state" in state and data != place.replicas.size():
+    names = [files.name_of(each, place.tensor.rank(), place.pipeline.rank()) for each in range(data)]
+    if reshards and expert == 1 and data != place.replicas.size():
+        states = [files.read(folder / name) for name in names]
+        if "base_state" in states[0]:
+            return zero_converter.part(
+                zero_converter.joined(states), place.replicas.rank(), place.replicas.size()
+            )
+    if data == 1 and expert != place.expert_degree:
+        raise InputError(
+            f"The checkpoint {folder} does not match this job",
+            cause=f"it has an expert-parallel degree of {expert}, and the job has {place.expert_degree}",
+            fix="Use its degree, or python -m neuronx_distributed.scripts.checkpoint_converter.",
+        )
+    is_own = data == 1 or data == place.replicas.size()
+    state = files.read(folder / files.own_name(data > 1)) if is_own else None
+    if state is None or ("base_state" in state and data != place.replicas.size()):
         raise InputError(
             f"The checkpoint {folder} does not match this job",
             cause=f"its ZeRO-1 state has {data} replicas, and the job has {place.replicas.size()}",
@@ -204,12 +225,19 @@ def load_checkpoint(
     checkpoint_dir_str: FilePath | None = None,
 ) -> Any:
     """Load a checkpoint, by default the newest complete one, and return its user content."""
-    _check_options(num_workers, use_zero1_dcp)
+    _check_options(num_workers)
+    if (
+        reshards := use_zero1_dcp
+        and optimizer is not None
+        and (isinstance(optimizer, dict) or hasattr(optimizer, "base_optimizer"))
+    ):
+        cause = "it calls tuple() with several arguments, where it makes room for each shard"
+        _UNLOADABLE_DCP.report("On the device, NxD cannot load ZeRO-1 state with use_zero1_dcp", cause=cause)
     storage = storage_at(_path(path, checkpoint_dir_str))
     for _ in range(_LOAD_ATTEMPTS):
-        with storage.opened(None if tag is None else str(tag)) as source:
+        with storage.opened(None if tag is None else str(tag), reshards) as source:
             before = record_of(source).get("sequence")
-            content = _load(source, model, optimizer, scheduler, strict)
+            content = _load(source, model, optimizer, scheduler, strict, reshards)
             placement.mark_step()
             seen = {(source.name, before), (source.name, record_of(source).get("sequence"))}
         # Another job may have saved meanwhile, so that the parts or the ranks differ.
@@ -230,7 +258,7 @@ def _outdated(source: Path, loaded: list[str]) -> list[str]:
     return [part for part in parts if generation_of(record, part) < newest and (source / part).exists()]
 
 
-def _load(source: Path, model: Any, optimizer: Any, scheduler: Any, strict: bool) -> Any:
+def _load(source: Path, model: Any, optimizer: Any, scheduler: Any, strict: bool, reshards: bool) -> Any:
     main = [part for part, target in (("model", model), ("optim", optimizer)) if target is not None]
     outdated = _outdated(source, main or ["model"])
     wanted = [*main, "scheduler.pt"] if scheduler is not None else main
@@ -246,7 +274,7 @@ def _load(source: Path, model: Any, optimizer: Any, scheduler: Any, strict: bool
     if model is not None:
         _restore(model, _own_file(source / "model"), strict=strict)
     if optimizer is not None:
-        state = _own_file(source / "optim")
+        state = _own_file(source / "optim", reshards)
         if not isinstance(optimizer, dict) and ("base_state" in state) != hasattr(
             optimizer, "base_optimizer"
         ):

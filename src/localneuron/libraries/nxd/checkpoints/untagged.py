@@ -16,14 +16,21 @@ from localneuron.libraries.nxd import grid, placement, sharding
 from localneuron.libraries.nxd.checkpoints import files
 from localneuron.libraries.nxd.checkpoints.saving import warn_of_zeros
 
-_OUR_FILES = r"tp_rank_\d+_pp_rank_\d+(_dp_rank_\d+)?(/checkpoint\.pt|\.tensors/tensor_\d+\.pt)?"
+_OUR_FILES = (
+    r"(?:ep_rank_\d+_)?tp_rank_\d+_pp_rank_\d+(_dp_rank_\d+)?(/checkpoint\.pt|\.tensors/tensor_\d+\.pt)?"
+)
 
+_LOST_EXPERTS = differences.DeviceFault(
+    "With expert parallelism, `parallel_layers.save` keeps only the first replica's experts. We keep all.",
+    "real library",
+    fix="Use neuronx_distributed.save_checkpoint, or pass master_dp_only=False.",
+)
 SERIAL_SAVING = differences.IgnoredOption("NxD's `save_serially`", "All ranks save at once.")
 
 
 def _saved_files(folder: Path, master_dp_only: bool) -> list[Path]:
     """List the files that a save replaces. A model and ZeRO-1 state may share the folder."""
-    found = (path for entry in named(folder, "tp_rank_.*") for path in leaves(entry))
+    found = (path for entry in named(folder, "[et]p_rank_.*") for path in leaves(entry))
     matches = ((path, re.fullmatch(_OUR_FILES, path.relative_to(folder).as_posix())) for path in found)
     return [path for path, match in matches if match and bool(match[1]) != master_dp_only]
 
@@ -46,11 +53,14 @@ def save(
     require_local(output_dir)
     if not save_serially:
         SERIAL_SAVING.note("save_serially")
+    if master_dp_only and (degree := grid.current().expert_degree) > 1:
+        cause = f"NxD saves one replica's files, which hold 1 in {degree} of the experts"
+        _LOST_EXPERTS.report("On the device, this checkpoint lacks most of the experts", cause=cause)
     checkpoint, folder = cast_all(checkpoint) if down_cast_bf16 else checkpoint, Path(output_dir)
     placement.mark_step()
     warn_of_zeros(output_dir)
     with files.joint_update(folder, lambda: _saved_files(folder, master_dp_only)) as new:
-        if grid.current().replicas.rank() == 0 or not master_dp_only:
+        if grid.current().expert_replicas.rank() == 0 or not master_dp_only:
             files.write(checkpoint, _rank_file(new, save_xser, master_dp_only), save_xser)
 
 

@@ -18,13 +18,19 @@ from localneuron.libraries.nxd.utilities import exit_with
 State = dict[str, Any]
 
 
-def _mapped(states: Sequence[State], convert: Callable[[list[Tensor], int], Tensor]) -> State:
-    """Apply `convert` to each sharded tensor. It gets every state's shard, and the total rows."""
+def _mapped(states: Sequence[State], convert: Callable[[list[Tensor], int, int], Tensor]) -> State:
+    """Apply `convert` to each sharded tensor.
+
+    It gets every state's shard, the rows of the parameter, and its expert-parallel degree.
+    """
     first = states[0]
 
     def entry(values: list[Any], index: int) -> Any:
-        has_rows = torch.is_tensor(values[0]) and values[0].dim()
-        return convert(values, (*first["shape_info"][index], 1)[0]) if has_rows else values[0]
+        if not (torch.is_tensor(values[0]) and values[0].dim()):
+            return values[0]
+        return convert(
+            values, (*first["shape_info"][index], 1)[0], first.get("expert_degrees", {}).get(index, 1)
+        )
 
     base = {
         index: {name: entry([each["base_state"][index][name] for each in states], index) for name in table}
@@ -35,12 +41,33 @@ def _mapped(states: Sequence[State], convert: Callable[[list[Tensor], int], Tens
     return first | {"base_state": base} | ({key: masters} if masters else {})
 
 
-def _joined(states: Sequence[State]) -> State:
-    return _mapped(states, lambda parts, rows: torch.cat(parts)[:rows])
+def joined(states: Sequence[State]) -> State:
+    """Merge the states of all the replicas."""
+    if groups := states[0].get("sharding_groups"):
+        raise InputError(
+            "This ZeRO-1 state cannot be resharded",
+            cause=f"it is sharded over the groups {groups}, and not over the model's replicas",
+        )
+
+    def join(parts: list[Tensor], rows: int, experts: int) -> Tensor:
+        return torch.cat([torch.cat(parts[each::experts])[:rows] for each in range(experts)])
+
+    return _mapped(states, join)
 
 
-def _part(whole: State, rank: int, degree: int) -> State:
-    return _mapped([whole], lambda parts, rows: Split.even(0, degree, rows, pad=True).cut(parts[0], rank))
+def part(whole: State, rank: int, degree: int) -> State:
+    """Cut one replica's state from a merged one."""
+
+    def cut(parts: list[Tensor], rows: int, experts: int) -> Tensor:
+        if degree % experts:
+            raise InputError(
+                f"This ZeRO-1 state cannot be sharded over {degree} replicas",
+                cause=f"they must be a multiple of its expert-parallel degree, {experts}",
+            )
+        own = parts[0].chunk(experts)[rank % experts]
+        return Split.even(0, degree // experts, rows, pad=True).cut(own, rank // experts)
+
+    return _mapped([whole], cut)
 
 
 def convert(source: Path, output: Path, degree: int | None) -> None:
@@ -63,21 +90,19 @@ def convert(source: Path, output: Path, degree: int | None) -> None:
         target = new / "optim"
         for place in places:
             is_whole = f"full_{place}" in names
-            owners = (
-                ["full"]
-                if is_whole
-                else [f"dp_rank_{i:02d}" for i in range(files.degrees_in(source / "optim")[0])]
-            )
+            degrees = None if is_whole else files.degrees_in(source / "optim")
+            first = "dp_rank_00_ep_rank_00" if degrees and degrees.expert > 1 else "dp_rank_00"
+            owners = [first, *(f"dp_rank_{i:02d}" for i in range(1, degrees.data))] if degrees else ["full"]
             states = [files.read(source / "optim" / f"{owner}_{place}") for owner in owners]
             if "base_state" not in states[0]:
                 raise InputError(
                     f"{source} holds no ZeRO-1 state", cause="it loads at any data-parallel degree"
                 )
-            whole = _joined(states)
+            whole = states[0] if is_whole else joined(states)
             if degree is None:
                 files.write(whole, target / f"full_{place}")
             for rank in range(degree or 0):
-                files.write(_part(whole, rank, degree or 1), target / f"dp_rank_{rank:02d}_{place}")
+                files.write(part(whole, rank, degree or 1), target / f"dp_rank_{rank:02d}_{place}")
         for entry in source.iterdir():
             if entry.name not in (folder.BEGUN, folder.DONE, "optim") and not (output / entry.name).exists():
                 for path in leaves(entry):

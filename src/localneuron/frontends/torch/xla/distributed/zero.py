@@ -16,7 +16,7 @@ from localneuron.frontends.torch.xla.distributed import collectives
 from localneuron.frontends.torch.xla.world import Groups
 
 ParameterGroups = list[dict[str, Any]]
-Scheme = Sequence[dict[str, Any]] | None  # Levels of sharding, each with a group, its size and a scale.
+Scheme = Sequence[dict[str, Any]] | None  # Levels of sharding: a group, its size, and a scale of its mean.
 
 _UNMERGED = differences.IgnoredOption(
     "ZeRO-1's `bucket_cap_mb_reduce_scatter`", "Each gradient gets a reduce-scatter of its own."
@@ -129,16 +129,26 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer):
         missing = -len(rows) % world_size
         return torch.cat([rows, rows.new_zeros(missing, *rows.shape[1:])]) if missing else rows
 
-    def _shard_tensor(self, tensor: Tensor) -> Tensor:
-        padded = self._pad_to_world_size(tensor, self.local_world_size)
-        return collectives.own_part(padded, self.local_rank, self.local_world_size)
+    def _groups_of(self, parameter: Tensor) -> Groups:
+        """Return the groups that shard this parameter."""
+        return self._sharding_groups
+
+    def _place_in(self, groups: Groups) -> tuple[int, int]:
+        if groups is self._sharding_groups:
+            return self.local_rank, self.local_world_size
+        ranks = world.group(groups)
+        return ranks.index(self.global_rank), len(ranks)
+
+    def _shard_tensor(self, tensor: Tensor, groups: Groups = None) -> Tensor:
+        rank, size = self._place_in(groups or self._sharding_groups)
+        return collectives.own_part(self._pad_to_world_size(tensor, size), rank, size)
 
     def _shard_parameters(self) -> ParameterGroups:
         def shard(parameter: Tensor) -> Tensor:
             if parameter.device.type != "xla":
                 raise ValueError("ZeRO-1 needs its parameters on the device: call model.to(device) first")
-            rows = self._shard_tensor(parameter.detach()).to(self.optimizer_dtype, copy=True)
-            return torch.nn.Parameter(rows, parameter.requires_grad)
+            rows = self._shard_tensor(parameter.detach(), self._groups_of(parameter))
+            return torch.nn.Parameter(rows.to(self.optimizer_dtype, copy=True), parameter.requires_grad)
 
         return [group | {"params": list(map(shard, group["params"]))} for group in self.param_groups]
 
@@ -146,20 +156,21 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer):
         """Pair each parameter with its shard."""
         return zip(_parameters(self.param_groups), _parameters(self.base_optimizer.param_groups), strict=True)
 
-    def _levels(self, sharding_scheme: Scheme) -> Sequence[dict[str, Any]]:
-        size = self.local_world_size
+    def _levels(self, sharding_scheme: Scheme, parameter: Tensor) -> Sequence[dict[str, Any]]:
+        groups = self._groups_of(parameter)
         return sharding_scheme or [
-            {"scale_factor": 1 / size, "sharding_group": self._sharding_groups, "group_size": size}
+            {"scale_factor": 1.0, "sharding_group": groups, "group_size": self._place_in(groups)[1]}
         ]
 
     def _reduce_gradients(self, sharding_scheme: Scheme = None) -> None:
         for parameter, shard in self._pairs():
             grad = self._accumulated.get(parameter, parameter.grad)
             if grad is not None:
-                grad = self._pad_to_world_size(grad, self.local_world_size)
+                grad = self._pad_to_world_size(grad, self._place_in(self._groups_of(parameter))[1])
                 grad = grad.to(self.optimizer_dtype) if self.higher_cc_precision else grad
-                for level in self._levels(sharding_scheme):
-                    scale, size, groups = level["scale_factor"], level["group_size"], level["sharding_group"]
+                for level in self._levels(sharding_scheme, parameter):
+                    size, groups = level["group_size"], level["sharding_group"]
+                    scale = level["scale_factor"] / size
                     grad = collectives.reduce_scatter(collectives.REDUCE_SUM, grad, scale, 0, size, groups)
             shard.grad = None if grad is None else grad.to(self.optimizer_dtype)
 
@@ -178,9 +189,16 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def _update_parameters(self, sharding_scheme: Scheme = None) -> None:
-        trained = [(parameter, shard) for parameter, shard in self._pairs() if parameter.requires_grad]
+        by_groups: dict[int, list[tuple[Tensor, Tensor]]] = {}
+        for parameter, shard in self._pairs():
+            if parameter.requires_grad:
+                by_groups.setdefault(id(self._groups_of(parameter)), []).append((parameter, shard))
+        for trained in by_groups.values():
+            self._gather(trained, self._levels(sharding_scheme, trained[0][0]))
+
+    def _gather(self, trained: list[tuple[Tensor, Tensor]], levels: Sequence[dict[str, Any]]) -> None:
         parts = [shard.to(parameter.dtype) for parameter, shard in trained]
-        for level in reversed(self._levels(sharding_scheme)):
+        for level in reversed(levels):
             groups, cap = level["sharding_group"], self.bucket_cap_mb_all_gather
             if cap:
                 parts = collectives.all_gather(parts, groups=groups, bucket_cap_mb=cap)
@@ -235,7 +253,9 @@ class ZeroRedundancyOptimizer(torch.optim.Optimizer):
         self.base_optimizer.load_state_dict({"state": state_dict["base_state"], "param_groups": groups})
         masters = state_dict.get("sharded_master_weights")
         for index, (parameter, shard) in enumerate(self._pairs()):
-            shard.copy_(masters[index] if masters else self._shard_tensor(parameter))
+            shard.copy_(
+                masters[index] if masters else self._shard_tensor(parameter, self._groups_of(parameter))
+            )
         if masters:
             self._update_parameters()
         steps.mark_step()
