@@ -2,8 +2,10 @@
 
 import os
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
+import pytest
 import torch
 import torch._dynamo  # An optimizer imports it, so the forked ranks need not.
 import torch.distributed as dist
@@ -113,6 +115,22 @@ def last_layer_unsummed(rank):
 
 def unseeded(rank):
     train(model := new_model(rank), sampled(), lambda _: average(x.grad for x in model.parameters()))
+
+
+def uneven_batches(rank):
+    model = new_model()
+    with pytest.raises(RuntimeError, match="rank 1 never arrived") if rank == 0 else nullcontext():
+        train(model, batches(rank, 3 - rank), lambda _: average(x.grad for x in model.parameters()))
+
+
+def only_one_rank_logs(rank):
+    model = new_model()
+    with pytest.raises(RuntimeError, match="mismatch"):
+        train(
+            model,
+            batches(rank),
+            lambda loss: average([model[0].bias.grad, *[loss][rank:], model[2].bias.grad]),
+        )
 
 
 def update_in_its_own_graph(rank):

@@ -3,7 +3,9 @@
 from pathlib import Path
 
 import pytest
+import torch
 
+import torch_xla
 from distributed.launch import forked, succeeded
 from localneuron.analysis.check import summary
 from localneuron.observe.journal.entries import Plan
@@ -90,7 +92,8 @@ def test_replicas_and_samples_under_native_pytorch(tmp_path, names):
 @pytest.mark.parametrize("stack", STACKS)
 def test_a_dry_run_times_a_pipelines_bubble_and_finds_unsummed_gradients(tmp_path, stack):
     names = "unsummed_with_a_sampler", "local_sgd"
-    reports = reports_on(tmp_path, stack, [*names, "one_microbatch", "two_microbatches"], is_dry=True)
+    hangs = "uneven_batches", "only_one_rank_logs"  # These assert their errors themselves.
+    reports = reports_on(tmp_path, stack, [*names, *hangs, "one_microbatch", "two_microbatches"], is_dry=True)
     for name in names:
         assert_as_expected(name, reports[name])
     one, two = reports["one_microbatch"], reports["two_microbatches"]
@@ -98,3 +101,19 @@ def test_a_dry_run_times_a_pipelines_bubble_and_finds_unsummed_gradients(tmp_pat
     # GPipe's formula: m microbatches on p stages take m + p - 1 times one stage's two passes.
     assert speed_of(two)["ms"] / speed_of(one)["ms"] == pytest.approx(3 / 2, rel=0.08)
     assert not [x for x in two["findings"] if x["kind"] in ("replicas", "ignored-option")]
+
+
+@pytest.mark.parametrize("steps_in_a_graph", [1, 3, 6])
+def test_a_loop_that_marks_no_step_is_reported(observed, steps_in_a_graph):
+    def job():
+        model = torch.nn.Linear(2, 2).to("xla")
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for number in range(1, 7):
+            optimizer.zero_grad()
+            model(torch.ones(2, 2).to("xla")).sum().backward()
+            optimizer.step()
+            if not number % steps_in_a_graph:
+                torch_xla.sync()
+
+    titles = [x["title"] for x in observed(job)["findings"] if x["kind"] == "graph-size"]
+    assert titles == ["All 6 steps of the optimizer are in one graph"] * (steps_in_a_graph == 6)

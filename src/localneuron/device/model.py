@@ -15,6 +15,7 @@ from localneuron.compiler.passes import hazards
 from localneuron.compiler.passes.demote import warn_of_truncation
 from localneuron.device import faults, ledger, nans
 from localneuron.device.artifact import Artifact
+from localneuron.device.collectives.exchange import GraphExchange
 from localneuron.device.cores import Core
 from localneuron.device.counters import Cost
 from localneuron.device.executions import run_observed
@@ -145,6 +146,7 @@ class Model:
         self._warned: set[Check] = set()
         self._searches_left = _INFINITY_SEARCHES
         self._nan_watch: nans.NanWatch | None = None
+        self._is_dry = False
 
     @property
     def cores(self) -> tuple[Core, ...]:
@@ -187,7 +189,7 @@ class Model:
         self._seeds = rounding_seeds(settings.RT_STOCHASTIC_ROUNDING_SEED.get())
         self._timeout = settings.RT_EXEC_TIMEOUT.get() or instance.chip.exec_timeout_seconds
         self._judge_time(instance)
-        self._nan_watch = None
+        self._is_dry, self._nan_watch = simulation.shapes_only, None
         if nans.are_asked_for(simulation.release):
             self.fail_on_nan(simulation)
         note_tuning(simulation)
@@ -312,6 +314,8 @@ class Model:
                 if self._is_too_slow:
                     raise self._timed_out(core)
                 if weights:
+                    if self._is_dry and isinstance(exchange, GraphExchange):
+                        exchange.compare(len(self.artifact.collectives))
                     seed = [_as_seed(next(seeds or self._seeds))] if weights.stochastic else []
                     if bus.journal:
                         outputs, fired = run_observed(bus, self.artifact, weights, inputs, seed, exchange)

@@ -18,6 +18,7 @@ from localneuron.targets.instances import INSTANCE_TYPES
 
 _FIX_MEMORY = "Use a smaller batch or a 16-bit type, or split the model over several cores."
 _TENSORS_NAMED = 3
+_FEWEST_UNMARKED_STEPS = 3
 _MOST_MINOR_RECOMPILES = 3  # Logging, a last batch and an evaluation each add one to a healthy job.
 
 
@@ -170,6 +171,20 @@ def _sizes(run: Run) -> Iterator[Finding]:
         yield Finding("graph-size", WARNING, title, concern.text, concern.fix, located(graph["source"]))
 
 
+def _unmarked_steps(run: Run) -> Iterator[Finding]:
+    """Find a whole training loop that became one graph. One that is read on the way shows as recompiles."""
+    for process in run.processes:
+        if sum(x["count"] for x in process if x["kind"] == "graph" and x["has_backward"]) != 1:
+            continue
+        for entry in (
+            x for x in process if x["kind"] == "optimizer" and x["count"] >= _FEWEST_UNMARKED_STEPS
+        ):
+            title = f"All {entry['count']:,} steps of the optimizer are in one graph"
+            cause = "nothing ends a step, so the graph and its compile time grow with the number of steps"
+            fix = "Call xm.mark_step() at the end of each step, or take the batches from an MpDeviceLoader."
+            yield Finding("graph-size", WARNING, title, cause, fix, located(entry["source"]))
+
+
 def _capacity(run: Run, rows: Sequence[dict[str, Any]]) -> Iterator[Finding]:
     name = rows[0]["instance"]
     graph = max(run.graphs.values(), key=lambda graph: graph["instances"][name]["hbm_bytes"], default=None)
@@ -220,6 +235,7 @@ def findings_of(run: Run, rows: Sequence[dict[str, Any]]) -> list[Finding]:
         *eager.findings_of(run),
         *_syncs(run),
         *_sizes(run),
+        *_unmarked_steps(run),
     ]
     covered = {"recompile" if run.recompiles() else None, *(finding.kind for finding in found)}
     for entry in run.grouped("warning", "fix"):

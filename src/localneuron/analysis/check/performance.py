@@ -142,8 +142,9 @@ def _step_timing(run: Run, machine: Machine) -> _Timing | None:
         return None
     cores = min(step.workers, max(len(run.peaks()), 1))  # Jobs that ran in turn took the same cores.
     cores = max([cores, *(entry["workers"] for entry in run.entries("workers"))])  # A dry run starts fewer.
-    # A lone process, as JAX's is, spreads its one batch over the cores that its graphs span.
-    spanned = max(graph["ranks"] for graph in run.graphs.values()) if step.workers == 1 else cores
+    # One process of JAX's spreads its batch over several cores.
+    widest = max(graph["ranks"] for graph in run.graphs.values())
+    spanned = widest if step.workers == 1 else max(cores, min(widest, len(run.peaks())))
     batches = cores / step.ranks_per_batch if step.batch else 1
     return _Timing("step", step.seconds, batches / step.seconds, step.batch, spanned)
 

@@ -180,7 +180,9 @@ def _findings_in(job: Job, copies: list[_Copy]) -> Iterator[Finding | None]:
 def findings_of(run: Run) -> Iterator[Finding]:
     for job in jobs_of(run):
         ranks = (rank for _, rank in sorted(job.ranks.items()))
-        copies = [_Copy(rank, entry) for rank in ranks for entry in rank.entries("optimizer")]
+        copies = [
+            _Copy(rank, entry) for rank in ranks for entry in rank.entries("optimizer") if "shapes" in entry
+        ]
 
         # Ranks with other weights hold other parts of a model, and those with other options are a sweep.
         def kind(copy: _Copy) -> str:

@@ -147,5 +147,6 @@ def mean_step(run: Run, machine: Machine) -> MeanStep | None:
     job = next((job for job in jobs if any(id(x.process) == slowest for x in job.ranks.values())), None)
     team = {id(rank.process) for rank in job.ranks.values()} if job else {slowest}
     # Only a pipeline's first stage need upload the batch.
-    batch = max(_usual(steps)["batch"] or 0 for process, steps in workers if id(process) in team)
+    usual = (max(steps, key=lambda step: step["count"]) for process, steps in workers if id(process) in team)
+    batch = max(step["batch"] or 0 for step in usual)
     return MeanStep(times[slowest], batch or None, len(workers), job.ranks_per_batch() if job else 1)

@@ -131,6 +131,15 @@ class GraphExchange:
             self._by_group.setdefault(call.group, []).append(call)
         self._next = zip(made, groups, strict=True)
 
+    def compare(self, count: int) -> None:
+        """In a dry run, meet each group once, to fail as an execution would if the ranks' calls differ."""
+        self.begin(count)
+        for spans, group in {call.group: group for call, group in self._next}.items():
+            made = self._by_group[spans]
+            whole = made[0]._replace(digest=_digest(repr([call.digest for call in made]).encode()))
+            with self._job.in_step():
+                self._job.meet(whole, self._job.running(group), made)
+
     def perform(self, node: Node, arrays: list[np.ndarray]) -> list[np.ndarray]:
         (call, group), started = next(self._next), time.perf_counter()
         ranks = tuple(sorted(group))

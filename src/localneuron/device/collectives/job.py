@@ -56,6 +56,10 @@ class Job:
         self._notice_seconds = notice_seconds()
         mesh.listen(self._receive)
 
+    def running(self, ranks: Sequence[int]) -> list[int]:
+        """Return those of `ranks` that have a process, in ascending order. A dry run may leave some out."""
+        return sorted(rank for rank in ranks if rank in self._standings)
+
     def meet(
         self, call: Call, ranks: Sequence[int], graph: Sequence[Call] = (), **brought: Any
     ) -> list[Arrival]:

@@ -83,18 +83,17 @@ class Replicas:
         place = Joined(settings.RANK.get(), settings.WORLD_SIZE.get())
         if dist.is_initialized():
             place = Joined(dist.get_rank(), dist.get_world_size())
-        if place.size == 1:
-            return
         listed = [x for group in optimizer.param_groups for x in group["params"]]
         if optimizer not in self._progress:
             if not (trained := [i for i, x in enumerate(listed) if x.grad is not None and not x.is_cpu]):
                 return
             self._progress[optimizer] = _Progress(next(self._numbers), trained)
-            current_events().record(place)  # A job that forgot its collectives may never have joined.
+            if place.size > 1:  # A job that forgot its collectives may never have joined.
+                current_events().record(place)
         progress = self._progress[optimizer]
         progress.steps += 1
         description = fingerprints = None
-        if progress.steps.bit_count() == 1 and progress.weights[-1] < len(listed):
+        if place.size > 1 and progress.steps.bit_count() == 1 and progress.weights[-1] < len(listed):
             weights = [listed[index] for index in progress.weights]
             description = _description(optimizer, weights, self._fix) if progress.steps == 1 else None
             if progress.steps == 1 or not settings.DRY.get():

@@ -16,6 +16,7 @@ from localneuron.frontends.torch import private
 from localneuron.frontends.torch.dtypes import TORCH_DTYPES, from_buffer, to_buffer
 from localneuron.frontends.torch.tracing.batching import Batching
 from localneuron.frontends.torch.tracing.frozen_reads import FrozenRead
+from localneuron.frontends.torch.tracing.frozen_state import LostState
 from localneuron.frontends.torch.tracing.loader import Loader, Settings
 from localneuron.frontends.torch.tracing.weight_watch import WeightWatch
 from localneuron.graph.types import NUMPY_TYPES, TensorType
@@ -78,7 +79,7 @@ class Binding:
     """One NEFF of a traced module, as the `neuron::forward_v2` operator calls it."""
 
     def __init__(self, model: Model, loader: Loader) -> None:
-        self.frozen_reads: Sequence[FrozenRead] = ()
+        self.call_checks: Sequence[FrozenRead | LostState] = ()
         self.model, self.loader, self.settings = model, loader, loader.settings
         program = model.artifact.compiled.program
         self.batching = Batching(program)
@@ -109,8 +110,8 @@ class Binding:
         """Run the model. `tensors` are the inputs, then the state, then the separated weights."""
         if not self.model.cores:
             self.loader.ensure_loaded()
-        for read in self.frozen_reads:
-            read.check(tensors)
+        for each in self.call_checks:
+            each.check(tensors)
         if self._unused:
             tensors = self._with_stand_ins(tensors)
         if self.joint_call:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from localneuron import differences
 from localneuron.compiler.flags import Options
 from localneuron.compiler.program import Parameter, Program, Role
-from localneuron.errors import DeviceValueError, LocalNeuronError, warn
+from localneuron.errors import DeviceValueError, LocalNeuronError, Notice, warn
 from localneuron.frontends.torch.dispatch.recorder import node_of
 from localneuron.frontends.torch.dtypes import to_numpy
 from localneuron.frontends.torch.lazy import recording
@@ -24,6 +24,12 @@ from localneuron.frontends.torch.lazy.materialize import graph_of
 from localneuron.frontends.torch.lazy.tensor import is_lazy, wrap
 from localneuron.frontends.torch.tracing import structure
 from localneuron.frontends.torch.tracing.frozen_reads import FrozenRead, frozen_reads
+from localneuron.frontends.torch.tracing.frozen_state import (
+    LostState,
+    lost_state,
+    repeated_noise,
+    updates_of,
+)
 from localneuron.frontends.torch.tracing.modules import (
     Substitution,
     held_addresses,
@@ -44,7 +50,8 @@ class Capture:
     outputs: Any  # Likewise.
     tensors: dict[int, Tensor]  # The state and the separated weights, by parameter position.
     returned: Any  # The outputs as the function gave them.
-    frozen_reads: Sequence[FrozenRead] = ()
+    call_checks: Sequence[FrozenRead | LostState] = ()  # Under `check`, each is shown a call's inputs.
+    noise: Notice | None = None  # Of a random operator.
 
 
 def _leaf(tensor: Tensor) -> Leaf:
@@ -134,6 +141,7 @@ def _capture(
             with substitution if leaves.unregistered else nullcontext():
                 outputs = structure.plain_outputs(returned := func(*arguments))
             results = [node_of(substitution.of(tensor)) for tensor in structure.tensors_of(outputs)]
+            updates = updates_of(modules, leaves.labels)
 
     graph, needed = graph_of(results)
     used = set(needed)
@@ -146,7 +154,9 @@ def _capture(
     kept = {i: leaf.data for i, leaf in enumerate(roles) if roles[leaf] in (Role.STATE, Role.SEPARATED)}
     program = _program(Graph(roles, graph.outputs), roles, leaves.labels, overwritten)
     inputs = structure.map_inputs(lambda x: x, example_inputs)
-    return Capture(program, inputs, outputs, kept, returned, frozen_reads(active, leaves.inputs))
+    checks: list[FrozenRead | LostState] = [*frozen_reads(active, leaves.inputs)]
+    checks += lost_state(active, leaves.inputs, results, updates)
+    return Capture(program, inputs, outputs, kept, returned, checks, repeated_noise(results, modules))
 
 
 def _program(

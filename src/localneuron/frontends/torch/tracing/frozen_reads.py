@@ -42,12 +42,8 @@ class FrozenRead:
         if not self.calls_left:
             return
         self.calls_left -= 1
-        tensors = [inputs[x] if isinstance(x, int) else x for x in self.arguments]
-        # An input that no output depends on may be anything.
-        if not all(map(_fits, tensors, self.graph.inputs)):
-            return
-        [result] = evaluate(self.graph, [to_buffer(x.detach()) for x in tensors], self.options)
-        if not _is_same(from_buffer(result), self.example):
+        results = results_of(self.graph, self.arguments, inputs, self.options)
+        if results and not is_same(results[0], self.example):
             self.calls_left = 0
             _STALE_READ.report(
                 "The traced model keeps the example's value here, and this call's is different",
@@ -56,7 +52,17 @@ class FrozenRead:
             )
 
 
-def _is_same(value: Tensor, example: Tensor) -> bool:
+def results_of(
+    graph: Graph, arguments: Sequence[int | Tensor], inputs: Sequence[Tensor], options: Options
+) -> list[Tensor] | None:
+    """Evaluate a part of a trace on one call's inputs, or return None if those do not fit it."""
+    tensors = [inputs[x] if isinstance(x, int) else x for x in arguments]
+    if not all(map(_fits, tensors, graph.inputs)):  # An input that no output depends on may be anything.
+        return None
+    return list(map(from_buffer, evaluate(graph, [to_buffer(x.detach()) for x in tensors], options)))
+
+
+def is_same(value: Tensor, example: Tensor) -> bool:
     if not example.is_floating_point():
         return torch.equal(value, example)
     return not (value.double() - example).norm() > _FLOAT_TOLERANCE * example.double().norm()

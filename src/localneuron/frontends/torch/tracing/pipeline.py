@@ -15,7 +15,7 @@ from localneuron.compiler import flags, workdir
 from localneuron.compiler.flags import Options
 from localneuron.compiler.pipeline import compile_program, reporting
 from localneuron.device.artifact import Artifact
-from localneuron.errors import DeviceValueError
+from localneuron.errors import DeviceValueError, tell
 from localneuron.frontends.common import default_options
 from localneuron.frontends.torch.dtypes import to_numpy
 from localneuron.frontends.torch.tracing import script_module, tracer_rules
@@ -63,7 +63,9 @@ def trace_whole(
     )
     [binding] = bind([artifact], Settings())
     if not current_simulation().shapes_only:
-        binding.frozen_reads = captured.frozen_reads
+        binding.call_checks = captured.call_checks
+    if captured.noise:
+        tell(captured.noise)
     if not cpu_backend:
         load_if_possible([binding])
     return script_module.build(captured, binding, keys or (checkpoint_keys(func) if separate else {}))
