@@ -166,6 +166,9 @@ class TestSavedModels:
     def saved(self, traced_folder):
         return (traced_folder / "model.pt").read_bytes()
 
+    def test_the_runtime_says_that_one_is_no_neff(self, saved):
+        assert "as a saved model is" in str(load_failure(saved))
+
     @pytest.mark.parametrize("length", [0, 100, -30])
     def test_a_short_one_is_invalid(self, saved, length, tmp_path):
         (tmp_path / "short.pt").write_bytes(saved[:length])

@@ -142,7 +142,7 @@ def test_equal_large_layers_share_their_regions(monkeypatch):
 )
 def test_a_random_program_gives_what_eager_does_when_interpreted(seed, monkeypatch):
     monkeypatch.setenv("NEURON_CC_FLAGS", EXACT)
-    monkeypatch.setattr(warm_up, "library", lambda: ATEN)
+    monkeypatch.setattr(warm_up, "library_for", lambda _: ATEN)
     programs.check(seed)
 
 
@@ -159,7 +159,7 @@ CONVOLUTIONS = [
 @pytest.mark.parametrize(("layer", "shape"), CONVOLUTIONS)
 def test_interpreted_convolutions_have_eagers_gradients(layer, shape, monkeypatch):
     monkeypatch.setenv("NEURON_CC_FLAGS", EXACT)
-    monkeypatch.setattr(warm_up, "library", lambda: ATEN)
+    monkeypatch.setattr(warm_up, "library_for", lambda _: ATEN)
     x, found = torch.randn(shape), []
     for device in "cpu", "xla":
         own, given = copy.deepcopy(layer).to(device), x.clone().to(device).requires_grad_()

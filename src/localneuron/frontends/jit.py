@@ -8,7 +8,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import NamedTuple
 
 from localneuron import events, settings
@@ -23,9 +23,10 @@ from localneuron.device.simulation import Simulation
 from localneuron.frontends import cached
 from localneuron.frontends.products import Products
 from localneuron.graph import printer
+from localneuron.graph.ir import Graph
 from localneuron.host import xla
 from localneuron.host.checks import Check
-from localneuron.host.interpreter import Library, is_unrolled_scan
+from localneuron.host.interpreter import Library
 from localneuron.host.program import IndexPrecheck
 from localneuron.host.segments import Exchange
 from localneuron.observe import dumps, journal, snapshots
@@ -54,10 +55,6 @@ class _ReadyGraph:
     host_seconds: float = 0.0  # Of the last one.
     index_precheck: IndexPrecheck | None = None
     roles: Mapping[int, str] | None = None  # Of its inputs, once an observer has wanted them.
-
-    @cached_property
-    def is_scan(self) -> bool:
-        return is_unrolled_scan(self.program.graph)
 
 
 @dataclass(eq=False)
@@ -120,15 +117,14 @@ class GraphCache:
         exchange: Exchange | None = None,
         may_overlap: bool = False,
         tags: Callable[[], Tags] = lambda: Tags({}, {}),
-        library: Library | None = None,
-        library_for_scans: Library | None = None,
+        library_for: Callable[[Graph], Library | None] = lambda _: None,
     ) -> list[DeviceBuffer]:
         """Execute the program that `build` makes. Its aliased inputs are overwritten.
 
         Equal signatures must mean equal programs, so `build` is called only for a new one. With
         `may_overlap`, the execution may go on after the return, until a result is read. `tags` says what
-        the tensors are, if an observer asks. With a `library`, the graph is interpreted, and with
-        the second only if it is a long unrolled scan.
+        the tensors are, if an observer asks. `library_for` chooses the tier: it gives the library that
+        interprets a graph, or None for built code.
         """
         self.simulation.background.wait()
         context = settings.compile_context()
@@ -144,8 +140,7 @@ class GraphCache:
             for stale in self._ready.popitem(last=False)[1].signatures:
                 del self._by_signature[stale]
         ready = self._ready[graph]
-        if not library and library_for_scans and ready.is_scan:
-            library = library_for_scans
+        library = library_for(ready.program.graph)
         # A snapshot is replayed on built code, and must give the same bits there.
         library = None if library and snapshots.are_enabled() else library
         execute = partial(self._execute, graph, ready, build, inputs, exchange, may_overlap, library)
@@ -301,6 +296,7 @@ class _Execution:
             or bus.has_listeners(events.Finished)
             or self._simulation.faults.are_armed()
             or snapshots.are_enabled()
+            or (self._library and self._library.changes_settings())
         ):
             return False
         if ready.index_precheck is None:

@@ -45,6 +45,9 @@ class Library(Protocol):
     def origin(self, value: Value) -> xla.Buffer | None:
         """Return the buffer for which `from_buffer` gave this very value, if there is one."""
 
+    def changes_settings(self) -> bool:
+        """Whether `run` must change the process's settings for a while, which the program could see."""
+
     def run(self, compute: Callable[[], _T]) -> _T:
         """Call `compute`, which uses the library, apart from all that the program has set for it."""
 
@@ -81,10 +84,15 @@ def _region_kernel(region: Region, run: Run, library: Library) -> Kernel:
     return kernel
 
 
+_scans = weakref.WeakKeyDictionary[Graph, bool]()
+
+
 def is_unrolled_scan(graph: Graph) -> bool:
     """Whether a graph writes so many slices that a kernel for each would take longer than any use of it."""
-    writes = sum(node.op == "dynamic_update_slice" for node in graph.nodes)
-    return writes >= _FEWEST_WRITES_OF_A_SCAN and not any(map(ops.is_runtime_op, graph.nodes))
+    if graph not in _scans:
+        writes = sum(node.op == "dynamic_update_slice" for node in graph.nodes)
+        _scans[graph] = writes >= _FEWEST_WRITES_OF_A_SCAN and not any(map(ops.is_runtime_op, graph.nodes))
+    return _scans[graph]
 
 
 class _Plan:
@@ -132,8 +140,10 @@ class _Plan:
             return kernel
         target, copy = node.operands[0], self._library.copy
         is_own = target.op in _UPDATES or target in self._owned
-        if node.op == "slice":  # A scan reads a part of the buffer that it goes on to overwrite.
-            return (lambda x: copy(kernel(x))) if is_own else kernel
+        if node.op == "slice":
+            # A scan reads a part of the buffer that it goes on to overwrite. And as a view, a small output
+            # would keep a whole tensor until the end.
+            return (lambda x: copy(kernel(x))) if is_own or node in self._graph.output_set else kernel
         if (
             is_own
             and target not in needed_later

@@ -8,6 +8,7 @@ on what has been built before, so a graph's bits do not either.
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import NamedTuple
 
 from localneuron.graph import ops, printer
@@ -131,10 +132,12 @@ def worth_building(graph: Graph) -> dict[Node, Region]:
         return {}
     roots = _roots(graph)
 
-    def region_of(root: Node) -> Region:
-        return _region(root, lambda x: x.op in _COPIED or roots.get(x) is root)
+    def is_inside(root: Node, node: Node) -> bool:
+        while node.op == "reshape":  # That of an input is free outside, and inside would set regions apart.
+            node = node.operands[0]
+        return node.op in _COPIED or roots.get(node) is root
 
-    regions = [region_of(node) for node, root in roots.items() if node is root]
+    regions = [_region(node, partial(is_inside, node)) for node, root in roots.items() if node is root]
     copies = Counter(region.signature for region in regions)
 
     def pays(region: Region) -> bool:

@@ -54,6 +54,11 @@ def is_ours(data: memoryview) -> bool:
 
 def verify(data: memoryview) -> Header:
     """Check that the NEFF is ours, of a version that we know, and that no bit of it has changed."""
+    if data[:4] == b"PK\3\4":
+        raise invalid(
+            "it is a ZIP archive, as a saved model is",
+            "Load it with torch.jit.load, or trace with compiler_workdir and use the graph.neff there.",
+        )
     header = Header.unpack(data)
     if not is_ours(data):
         header.check_size(len(data))

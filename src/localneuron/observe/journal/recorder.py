@@ -3,6 +3,7 @@
 Every process of a check loads this module, so what needs the compiler is in `executions`.
 """
 
+import gc
 import threading
 from collections.abc import Hashable, Sequence
 from pathlib import Path
@@ -21,6 +22,18 @@ from localneuron.targets.chips import FIXED_CODE_BYTES
 
 if TYPE_CHECKING:
     from localneuron.observe.journal.executions import Executions
+
+_THRESHOLD_FOR_IMPORTS = 10_001  # Of new objects between two garbage collections.
+
+
+def _replace_gc_threshold(old: int, new: int) -> None:
+    """Collections take a fifth of a script's imports, so they are rarer until it first uses the device.
+
+    From then on they are as in a plain run, since they decide when device memory is freed.
+    """
+    young, *others = gc.get_threshold()
+    if young == old:
+        gc.set_threshold(new, *others)
 
 
 def _exclude_earlier_tests(bus: EventBus, held: Sequence[Core]) -> dict[int, int]:
@@ -42,6 +55,14 @@ class Recorder:
         self.reset()
         self._booked = _exclude_earlier_tests(bus, held)
         bus.subscribe(self.reset, events.Forked)
+        self._gc_threshold = gc.get_threshold()[0]
+        self._is_starting = self.plan.carries_on and not held and self._gc_threshold > 0
+        if self._is_starting:
+            _replace_gc_threshold(self._gc_threshold, _THRESHOLD_FOR_IMPORTS)
+
+    def _end_start(self) -> None:
+        self._is_starting = False
+        _replace_gc_threshold(_THRESHOLD_FOR_IMPORTS, self._gc_threshold)
 
     def reset(self, _: object = None) -> None:
         """Start afresh, as a forked child must. The files are created with the first entry."""
@@ -69,6 +90,7 @@ class Recorder:
     def close(self, is_moving: bool) -> None:
         """End the journal. With `is_moving`, what the process does next goes into another one."""
         self._bus.unsubscribe(self.reset)
+        self._end_start()
         with self._lock:
             if self._executions:
                 self._executions.close()
@@ -80,6 +102,8 @@ class Recorder:
         self._failures.released(error)
 
     def on_event(self, event: Any) -> None:
+        if self._is_starting:
+            self._end_start()
         if isinstance(event, failures.Exit):  # It must not wait for a thread that hangs with the lock.
             if self._executions and self._lock.acquire(blocking=False):
                 self._executions.close()

@@ -15,6 +15,7 @@ from localneuron.observe.numerics.step_structure import holds_floats
 from localneuron.observe.numerics.study import Arguments, Fix, Study, Variant
 
 _MOST_PROBES = 2048
+_ELEMENTS_IN_CACHE = 2**17
 _LARGEST_ERROR_OF_A_FIX = 0.05
 
 Peaks = dict[Node, float]  # The largest magnitude in each value, or NaN.
@@ -43,7 +44,10 @@ def worst_in(array: np.ndarray) -> NonFinite:
         return NonFinite.FINITE
     array = array.astype(np.float32) if array.itemsize == 1 else array
     signed, unsigned = f"i{array.itemsize}", f"u{array.itemsize}"
-    high, low = array.view(signed).max(), array.view(unsigned).max()
+    flat, high, low = array.reshape(-1), 0, 0
+    for start in range(0, flat.size, _ELEMENTS_IN_CACHE):  # The second pass then reads no memory.
+        part = flat[start : start + _ELEMENTS_IN_CACHE]
+        high, low = max(high, int(part.view(signed).max())), max(low, int(part.view(unsigned).max()))
     plus, minus = np.array([math.inf, -math.inf], array.dtype).view(unsigned).tolist()
     if high > plus or low > minus:
         return NonFinite.NAN

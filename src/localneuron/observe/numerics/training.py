@@ -76,7 +76,8 @@ class Weight(NamedTuple):
 
     @property
     def has_moved(self) -> bool:
-        return self.old.astype(self.new.dtype, copy=False).tobytes() != self.new.tobytes()
+        bits = f"u{self.new.itemsize}"
+        return not np.array_equal(self.old.astype(self.new.dtype, copy=False).view(bits), self.new.view(bits))
 
 
 @dataclass

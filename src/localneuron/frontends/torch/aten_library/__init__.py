@@ -46,14 +46,14 @@ def _worker(pid: int) -> Workers:
     return pool
 
 
-def lowered_precisions() -> list[tuple[Any, str]]:
+def _lowered_precisions() -> list[tuple[Any, str]]:
     """List what the program has set, as by `set_float32_matmul_precision`, for the whole process."""
     backends = torch.backends.mkldnn.matmul, torch.backends.mkldnn.conv  # type: ignore[attr-defined]
     return [(each, each.fp32_precision) for each in backends if each.fp32_precision not in ("none", "ieee")]
 
 
 def _isolated(compute: Callable[[], _T]) -> _T:
-    lowered = lowered_precisions()
+    lowered = _lowered_precisions()
     try:
         for backend, _ in lowered:
             backend.fp32_precision = "ieee"
@@ -96,6 +96,9 @@ class AtenLibrary:
 
     def origin(self, value: Tensor) -> xla.Buffer | None:
         return getattr(value, "origin", None)
+
+    def changes_settings(self) -> bool:
+        return bool(_lowered_precisions())
 
     def run(self, compute: Callable[[], _T]) -> _T:
         future = _worker(os.getpid()).submit(_isolated, compute)

@@ -13,7 +13,6 @@ from localneuron.frontends import jit
 from localneuron.frontends.garbage import Postponement, without_collections
 from localneuron.frontends.products import Products
 from localneuron.frontends.torch import private
-from localneuron.frontends.torch.aten_library import lowered_precisions
 from localneuron.frontends.torch.lazy import collectives, donors, live, roles, stats, warm_up
 from localneuron.frontends.torch.lazy.cells import Cell, Leaf, ViewCell
 from localneuron.frontends.torch.lazy.data import DeviceData, download
@@ -172,12 +171,9 @@ def _execute(cells: Sequence[Cell | ViewCell], in_place: bool, may_overlap: bool
     current_simulation().background.wait()
     stats.lap("DeviceLockWait", started)
     tags = partial(roles.tags_of, graph.leaves, outputs, pending)
-    graphs, library = current_simulation().cache(jit.GraphCache), warm_up.library()
-    for_scans = warm_up.library_for_scans()
-    # The interpreter resets those while it runs, which the script must not see.
-    may_overlap = may_overlap and not ((library or for_scans) and lowered_precisions())
+    graphs = current_simulation().cache(jit.GraphCache)
     with without_collections():  # A compile makes many nodes, and no cycles.
-        results = graphs.run(signature, build, inputs, exchange, may_overlap, tags, library, for_scans)
+        results = graphs.run(signature, build, inputs, exchange, may_overlap, tags, warm_up.library_for)
     started = stats.now()
     for node, buffer in zip(outputs, results, strict=False):
         data = DeviceData(node.type, buffer)

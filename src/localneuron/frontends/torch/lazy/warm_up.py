@@ -19,7 +19,8 @@ from localneuron import settings
 from localneuron.frontends.torch.aten_library import ATEN
 from localneuron.frontends.torch.lazy.data import DeviceData
 from localneuron.frontends.torch.lazy.tensor import cell, is_lazy
-from localneuron.host.interpreter import Library
+from localneuron.graph.ir import Graph
+from localneuron.host.interpreter import Library, is_unrolled_scan
 from localneuron.observe.numerics.study import Study
 
 _MOST_ACCUMULATIONS = 8  # So many backward passes without an update make a graph hot.
@@ -78,15 +79,14 @@ def end_step() -> None:
     run.update, run.has_backward = None, False
 
 
-def library_for_scans() -> Library | None:
-    """Return the library for a long unrolled scan outside training, where no count of steps could end it."""
-    return ATEN if run.update is None and not run.has_backward and settings.INTERPRETED_STEPS.get() else None
-
-
-def library() -> Library | None:
-    """Return the library that is to interpret the next graph, or None if its code is to be built."""
+def library_for(graph: Graph) -> Library | None:
+    """Return the library that is to interpret this execution of `graph`, or None for built code."""
     number = run.update
-    if number is None and run.has_backward and run.accumulations < _MOST_ACCUMULATIONS:
+    if (
+        number is None and not run.has_backward
+    ):  # Outside training, no count of steps could end the interpreting.
+        return ATEN if is_unrolled_scan(graph) and settings.INTERPRETED_STEPS.get() else None
+    if number is None and run.accumulations < _MOST_ACCUMULATIONS:
         optimizer = run.optimizer() if run.optimizer else None
         number = None if optimizer is None else _steps_taken(optimizer)
     return ATEN if number is not None and number < settings.INTERPRETED_STEPS.get() else None
