@@ -190,20 +190,21 @@ _MOST_POOLING_TAPS = 27
 _FEWEST_ELEMENTS, _FEWEST_CHANNELS = 2**16, 8
 
 
-def is_small_pooling(node: Node) -> bool:
+def is_plain_pooling(node: Node) -> bool:
     if node.op != "reduce_window" or node.attrs.get("combiner") not in ("add", "maximum"):
         return False
-    (x, start), window = node.operands, node.attrs["window_dimensions"]
-    is_dilated = set(node.attrs.get("base_dilations", ())) - {1}
-    if x.dtype != "f32" or x.size < _FEWEST_ELEMENTS or not node.size or is_dilated:
+    x, start = node.operands
+    if x.dtype != "f32" or not x.size or not node.size or set(node.attrs.get("base_dilations", ())) - {1}:
         return False
-    is_plain = ops.splat_value(start) == ops.identity_of(node.attrs["combiner"], "f32")
-    return (
-        is_plain
-        and window[-1] == 1
-        and x.shape[-1] >= _FEWEST_CHANNELS
-        and math.prod(window) <= _MOST_POOLING_TAPS
-    )
+    return ops.splat_value(start) == ops.identity_of(node.attrs["combiner"], "f32")
+
+
+def is_small_pooling(node: Node) -> bool:
+    if not is_plain_pooling(node):
+        return False
+    x, window = node.operands[0], node.attrs["window_dimensions"]
+    is_large = x.size >= _FEWEST_ELEMENTS and x.shape[-1] >= _FEWEST_CHANNELS
+    return is_large and window[-1] == 1 and math.prod(window) <= _MOST_POOLING_TAPS
 
 
 def combined_taps(node: Node) -> Node:

@@ -16,8 +16,10 @@ from localneuron.host.convolution import (
     sums_images_for_few_taps,
 )
 from localneuron.host.cpu_kernels.column_sums import fuse_column_sums, is_column_sum
+from localneuron.host.cpu_kernels.concatenate import rounded_before_joining, select_concatenations
+from localneuron.host.cpu_kernels.elementwise import fuse_elementwise
 from localneuron.host.cpu_kernels.fusion import fuse_attention, fuse_formulas, is_large_reduction
-from localneuron.host.cpu_kernels.selection import KernelSelector, is_candidate
+from localneuron.host.cpu_kernels.selection import KernelSelector, is_candidate, is_large_pooling
 from localneuron.host.cpu_kernels.transpose import is_slow_transpose, select_transposes
 from localneuron.host.cpu_kernels.updates import fuse_updates
 from localneuron.host.cpu_kernels.vectors import Processor
@@ -53,21 +55,37 @@ def _rewritten_for_xla(node: Node) -> Node | None:
 
 
 def _may_get_cpu_kernel(node: Node) -> bool:
-    return is_candidate(node) or is_large_reduction(node) or is_column_sum(node) or is_slow_transpose(node)
+    kinds = is_candidate, is_large_pooling, is_large_reduction, is_column_sum, is_slow_transpose
+    return any(is_kind(node) for is_kind in kinds)
 
 
-def _fused(graph: Graph, fixed: Sequence[int], processor: Processor) -> Graph:
+def _fused(
+    graph: Graph,
+    fixed: Sequence[int],
+    processor: Processor,
+    aliases: Mapping[int, int],
+    is_in_loop: bool = False,
+) -> Graph:
     """Fuse elementwise operators and reductions into CPU kernels, in loop bodies too."""
 
     def in_loop(node: Node) -> Node | None:
         if node.op != "while":
             return None
-        return node.clone(node.operands, regions=tuple(_fused(part, (), processor) for part in node.regions))
+        return node.clone(
+            node.operands, regions=tuple(_fused(x, (), processor, {}, True) for x in node.regions)
+        )
+
+    def left_to_xla(graph: Graph) -> set[Node]:
+        """Return what runs only at load, and what XLA computes in place."""
+        return {*(hoist.fixed_values(graph, fixed) if fixed else ()), *(graph.outputs[n] for n in aliases)}
 
     if any(node.op == "while" for node in graph.nodes):
         graph = rewrite(graph, in_loop, deep=False)
     graph = fuse_column_sums(fuse_formulas(simplify(graph), processor), processor)
-    return select_transposes(graph, processor, hoist.fixed_values(graph, fixed) if fixed else ())
+    graph = select_transposes(graph, processor, hoist.fixed_values(graph, fixed) if fixed else ())
+    graph = fuse_updates(graph, processor, aliases) if aliases else graph
+    graph = fuse_elementwise(graph, processor, left_to_xla(graph), is_in_loop)
+    return select_concatenations(graph, processor, left_to_xla(graph))
 
 
 def assign_cpu_kernels(
@@ -80,12 +98,13 @@ def assign_cpu_kernels(
     """
     processor = cpu.processor()
     if processor and any(map(_may_get_cpu_kernel, graph.walk())):
+        if any(rounded_before_joining(node) is not None for node in graph.nodes):
+            graph = rewrite(graph, rounded_before_joining)
         graph = fuse_attention(merge_summed_matmuls(graph), processor)
         graph = KernelSelector(processor, tile_attention(graph) if may_loop else graph, fixed).selected()
-        graph = _fused(graph, fixed, processor)
-    elif may_loop:
-        graph = tile_attention(graph)
-    if processor and aliases:
-        graph = fuse_updates(graph, processor, aliases)
+        graph = _fused(graph, fixed, processor, aliases or {})
+    else:
+        graph = tile_attention(graph) if may_loop else graph
+        graph = fuse_updates(graph, processor, aliases) if processor and aliases else graph
     has_slow = any(is_slow(node) for node in graph.walk() for is_slow, _ in _XLA_REWRITES)
     return rewrite(graph, _rewritten_for_xla) if has_slow else graph

@@ -2,9 +2,10 @@
 
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node
-from localneuron.graph.rewrite import rebuild
+from localneuron.graph.rewrite import rebuild, rewrite
 
 _FEWEST_WRITES = 8
+_MOST_WRITES_PASSED = 8
 _MOST_OPERANDS = 8  # Of one concatenation. Equal small ones share their code.
 
 
@@ -47,8 +48,31 @@ def _runs(graph: Graph) -> dict[Node, tuple[list[Node], tuple[int, bool]]]:
     return {last: run for last, run in runs.items() if len(run[0]) >= _FEWEST_WRITES}
 
 
+def _read_past_writes(node: Node) -> Node | None:
+    """Read a slice from the write that holds it, or from before the writes that miss it."""
+    if node.op != "slice" or not node.size:
+        return None
+    x, lows, highs = node.operands[0], node.attrs["start_indices"], node.attrs["limit_indices"]
+    for _ in range(_MOST_WRITES_PASSED):
+        if (starts := _starts(x)) is None:
+            break
+        firsts, ends = ([at - start for at, start in zip(y, starts, strict=True)] for y in (lows, highs))
+        spans = list(zip(firsts, ends, x.operands[1].shape, strict=True))
+        if all(first >= 0 and end <= size for first, end, size in spans):
+            return ops.slice_(x.operands[1], firsts, ends, node.attrs["strides"])
+        if all(first < size and end > 0 for first, end, size in spans):
+            break
+        x = x.operands[0]
+    return node.clone([x])
+
+
 def merge_slice_writes(graph: Graph) -> Graph:
-    """Replace each long run of adjoining writes by one write of a concatenation."""
+    """Replace each long run of adjoining writes by one write of a concatenation.
+
+    Writes that are only read back, as when the gates of a recurrent cell change in place, are dropped.
+    """
+    if any(node.op == "slice" and _starts(node.operands[0]) is not None for node in graph.nodes):
+        graph = rewrite(graph, _read_past_writes, deep=False)
     if not (runs := _runs(graph)):
         return graph
     new_operands: dict[Node, list[Node]] = {}

@@ -8,12 +8,13 @@ from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.types import TensorType
 from localneuron.host.cpu_kernels.base import CpuKernel, ceil_div
-from localneuron.host.cpu_kernels.formula import Formula, VectorWriter, vectors_of_row
-from localneuron.host.cpu_kernels.fusion import Region, is_elementwise, merged
-from localneuron.host.cpu_kernels.llvm import Function, Value
+from localneuron.host.cpu_kernels.formula import Formula, VectorWriter
+from localneuron.host.cpu_kernels.fusion import Region, is_cheap, is_elementwise, merged, whole_operands
+from localneuron.host.cpu_kernels.llvm import Function, Value, Variable
 from localneuron.host.cpu_kernels.vectors import WORD, Processor
 
 _TASK_ELEMENTS = 2**14
+_PIECE_ROWS = 8  # Summed in a register.
 _FEWEST_BLOCK_ROWS, _MOST_BLOCK_ROWS = 32, 256  # Of a block. A longer chain of additions would lose digits.
 
 
@@ -44,23 +45,33 @@ class ColumnSums(CpuKernel):
             for total in totals:
                 (total + column * WORD).store(code.constant(0, floats))
         first = task % blocks * self._block
-        for index in code.range((self.rows - first).at_most(self._block)):
-            row = task // blocks * self.rows + first + index
-            for column, count in vectors_of_row(code, formula.columns, lanes):
-                place = VectorWriter(formula, buffers, lanes, row, column, count)
-                for total, term in zip(totals, summed, strict=True):
-                    (address := total + column * WORD).store(address.load(floats) + place.value(term))
+        for start in code.range((self.rows - first).at_most(self._block), _PIECE_ROWS):
+            top = task // blocks * self.rows + first + start
+            for column in code.range(width, lanes):
+                count = formula.columns - column if formula.columns % lanes else None
+                pieces = [Variable(code.constant(0, floats)) for _ in summed]
+                rows = (self.rows - first).at_most(self._block) - start
+                for index in code.range(rows.at_most(_PIECE_ROWS)):
+                    place = VectorWriter(formula, buffers, self.processor, top + index, column, count)
+                    ahead = top + index + _PIECE_ROWS
+                    VectorWriter(formula, buffers, self.processor, ahead, column, count).prefetch_inputs()
+                    for piece, term in zip(pieces, summed, strict=True):
+                        piece.set(piece.get() + place.value(term))
+                for total, piece in zip(totals, pieces, strict=True):
+                    (address := total + column * WORD).store(address.load(floats) + piece.get())
         return self.matrices * blocks
 
 
-_FEWEST_ELEMENTS, _FEWEST_ROWS, _FEWEST_COLUMNS = 2**17, 32, 8
+_FEWEST_ELEMENTS, _FEWEST_ROWS, _FEWEST_COLUMNS = 2**14, 16, 8
 _MOST_NODES = 16
-_CHEAP = frozenset({"add", "convert", "multiply", "subtract"})
+_WIDEST_TOTAL = 256
 
 
 def _sizes(reduction: Node) -> tuple[int, int, int]:
     """Return the number of matrices, and their rows and columns."""
     shape, dims = reduction.operands[0].shape, reduction.attrs["dimensions"]
+    if reduction.size == 1:  # The total of a tensor is that of any columns.
+        return 1, (size := math.prod(shape)) // (columns := math.gcd(size, _WIDEST_TOTAL)), columns
     first, end = min(dims), max(dims) + 1
     return math.prod(shape[:first]), math.prod(shape[first:end]), math.prod(shape[end:])
 
@@ -72,11 +83,7 @@ def is_column_sum(node: Node) -> bool:
     if x.size < _FEWEST_ELEMENTS or x.size == node.size or ops.splat_value(start) != 0:
         return False
     matrices, rows, columns = _sizes(node)
-    return matrices * columns == node.size and rows >= _FEWEST_ROWS and columns >= _FEWEST_COLUMNS
-
-
-def _whole_operands(node: Node) -> list[Node]:
-    return [x for x in node.operands if x.rank and x.op not in ("broadcast_in_dim", "constant")]
+    return node.size in (1, matrices * columns) and rows >= _FEWEST_ROWS and columns >= _FEWEST_COLUMNS
 
 
 def _leading_up_to(graph: Graph, sums: list[Node]) -> list[Node]:
@@ -84,11 +91,10 @@ def _leading_up_to(graph: Graph, sums: list[Node]) -> list[Node]:
     inside, waiting = set(sums), {x.operands[0] for x in sums}
     while waiting and len(inside) < _MOST_NODES:
         waiting.remove(node := max(waiting, key=lambda x: x.serial))
-        if is_elementwise(node) and node not in graph.output_set:
-            is_cheap = node.op in _CHEAP and len(set(_whole_operands(node))) == 1
-            if is_cheap or inside.issuperset(graph.users[node]):
-                inside.add(node)
-                waiting.update(_whole_operands(node))
+        can_fuse = is_elementwise(node) and node not in graph.output_set
+        if can_fuse and (is_cheap(node) or inside.issuperset(graph.users[node])):
+            inside.add(node)
+            waiting.update(whole_operands(node))
     return sorted(inside, key=lambda x: x.serial)
 
 
@@ -98,7 +104,7 @@ def _can_join(graph: Graph, sums: list[Node], later: Node) -> bool:
         return False
     if any(user.serial <= later.serial for x in sums for user in graph.users[x]):
         return False
-    reads = [{x for node in _leading_up_to(graph, y) for x in _whole_operands(node)} for y in (sums, [later])]
+    reads = [{x for node in _leading_up_to(graph, y) for x in whole_operands(node)} for y in (sums, [later])]
     return not reads[0].isdisjoint(reads[1])
 
 
@@ -119,7 +125,9 @@ def fuse_column_sums(graph: Graph, processor: Processor) -> Graph:
         formula, inputs, numbers = region.formula(new, None, sums)
         kernel = ColumnSums(processor, *_sizes(sums[0])[:2], formula)
         blocks = kernel.node(inputs, *[kernel.type] * len(sums)).results()
-        totals = [ops.reduce("add", ops.slice_dim(x, 2, 0, region.columns), [1]) for x in blocks]
-        return {x: ops.reshape(totals[numbers[x]], x.shape) for x in sums}
+        parts = {x: ops.slice_dim(blocks[numbers[x]], 2, 0, region.columns) for x in sums}
+        return {
+            x: ops.reshape(ops.reduce("add", parts[x], [1, 2][: 1 + (x.size == 1)]), x.shape) for x in sums
+        }
 
     return merged(graph, {sums[-1]: region_of(sums) for sums in groups}, build) if groups else graph

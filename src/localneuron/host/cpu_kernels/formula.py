@@ -8,7 +8,7 @@ from localneuron.graph.types import itemsize
 from localneuron.host.cpu_kernels import vectors
 from localneuron.host.cpu_kernels.base import CpuKernel
 from localneuron.host.cpu_kernels.llvm import Function, Value, vector
-from localneuron.host.cpu_kernels.vectors import FUNCTIONS, PREDICATES
+from localneuron.host.cpu_kernels.vectors import FUNCTIONS, PREDICATES, Processor
 from localneuron.host.cpu_kernels.views import Axis, offset_along
 
 
@@ -21,6 +21,7 @@ class Term(NamedTuple):
     detail: str = ""  # A comparison's direction, a reduction's combiner, or a constant.
     rows: Axis = ()  # Of an input.
     varies_along_rows: bool = True
+    start: int = 0  # Of an input, in elements.
 
 
 class Result(NamedTuple):
@@ -29,6 +30,7 @@ class Result(NamedTuple):
 
 
 SUMS = Term("sums", "f32")
+_EXACT = frozenset({"abs", "clamp", "maximum", "minimum", "negate", "select"})
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,15 @@ class Formula:
     def inputs(self) -> list[int]:
         return [number for number, term in enumerate(self.terms) if term.op == "input"]
 
+    def is_flushed(self, number: int) -> bool:
+        """Whether a term cannot be a subnormal number. Arithmetic gives zero instead, and a copy does not."""
+        copies = set[int]()
+        for n, term in enumerate(self.terms[: number + 1]):
+            passes_on = (term.op in _EXACT or term.op == "convert") and not copies.isdisjoint(term.operands)
+            if term.dtype != "i1" and (passes_on or term.op == "input"):
+                copies.add(n)
+        return number not in copies
+
 
 @dataclass(frozen=True, kw_only=True)
 class EpilogueKernel(CpuKernel):
@@ -53,7 +64,7 @@ class EpilogueKernel(CpuKernel):
     def place(
         self, buffers: Sequence[Value], row: Value, column: Value, count: Value | None
     ) -> "VectorWriter":
-        return VectorWriter(self.formula, buffers[2:], self.processor.lanes, row, column, count)
+        return VectorWriter(self.formula, buffers[2:], self.processor, row, column, count)
 
 
 def vectors_of_row(code: Function, columns: int, lanes: int) -> Iterator[tuple[Value, Value | None]]:
@@ -72,12 +83,13 @@ class VectorWriter:
         self,
         formula: Formula,
         buffers: Sequence[Value],
-        lanes: int,
+        processor: Processor,
         row: Value,
         column: Value,
         count: Value | None,
     ) -> None:
-        self._formula, self._lanes, self._row, self._column, self.count = formula, lanes, row, column, count
+        self._formula, self._row, self._column, self.count = formula, row, column, count
+        self._processor, self._lanes = processor, processor.lanes
         self._inputs = dict(zip(formula.inputs, buffers, strict=False))
         self._results = dict(zip(formula.results, buffers[len(self._inputs) :], strict=False))
         self.known: dict[int, Value] = {}
@@ -100,13 +112,16 @@ class VectorWriter:
         if term.op == "compare":
             return operands[0].compare(f"fcmp {PREDICATES[term.detail]}", operands[1])
         x = FUNCTIONS[term.op](*operands)
-        is_exact = term.op in ("abs", "clamp", "maximum", "minimum", "negate", "select")
-        return vectors.rounded_to_bf16(x) if term.dtype == "bf16" and not is_exact else x
+        if term.dtype != "bf16" or term.op in _EXACT:
+            return x
+        return vectors.rounded_to_bf16(
+            x, self._processor.multiplies_bf16 and self._formula.is_flushed(number)
+        )
 
     def _address(self, number: int) -> Value:
         term = self._formula.terms[number]
         offset = offset_along(term.rows, self._row) + (self._column if term.varies_along_rows else 0)
-        return self._inputs[number] + offset * itemsize(term.dtype)
+        return self._inputs[number] + (offset + term.start) * itemsize(term.dtype)
 
     def _destination(self, result: Result) -> Value:
         offset = self._row * self._formula.columns + self._column if result.is_whole else self._row
@@ -119,15 +134,23 @@ class VectorWriter:
         else:
             vectors.store(self._destination(result), x.shuffle_first(1), dtype, None)
 
-    def finish(self, sums: Value) -> None:
-        self.known[0] = sums
+    def store_all(self) -> None:
+        for result in self._formula.results:  # Every input is read before any is overwritten.
+            self.value(result.term)
         for result in self._formula.results:
             self.store(result)
 
-    def prefetch(self) -> None:
+    def finish(self, sums: Value) -> None:
+        self.known[0] = sums
+        self.store_all()
+
+    def prefetch_inputs(self) -> None:
         for number in self._inputs:
             term = self._formula.terms[number]
             if term.varies_along_rows and any(stride for _, stride in term.rows):
                 vectors.prefetch(self._address(number))
+
+    def prefetch(self) -> None:
+        self.prefetch_inputs()
         for result in self._results:
             vectors.prefetch(self._destination(result))

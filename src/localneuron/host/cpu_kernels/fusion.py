@@ -18,6 +18,7 @@ from localneuron.host.cpu_kernels.vectors import FUNCTIONS, ON_TRUTH_VALUES, Pro
 FLOATS = ("f32", "bf16")
 _MOST_NODES = 64
 _MOST_INPUTS = 12
+_CHEAP = frozenset({"add", "compare", "convert", "multiply", "subtract"})
 _ALIASES = ("broadcast_in_dim", "reshape")
 
 
@@ -32,6 +33,15 @@ def is_elementwise(node: Node) -> bool:
     if node.op in ("convert", "select"):
         return node.dtype in FLOATS and dtypes[1] in (*FLOATS, "i1")
     return all(dtype in FLOATS for dtype in dtypes)
+
+
+def whole_operands(node: Node) -> list[Node]:
+    return [x for x in node.operands if x.rank and x.op not in ("broadcast_in_dim", "constant")]
+
+
+def is_cheap(node: Node) -> bool:
+    """Whether to compute `node` again costs less than to store it."""
+    return node.op in _CHEAP and len(set(whole_operands(node))) <= 1
 
 
 def is_row_reduction(node: Node) -> bool:
@@ -99,8 +109,8 @@ class Region:
                 if x.dtype != "i1" and (value := ops.splat_value(x)) is not None:
                     add(x, Term("constant", x.dtype, detail=repr(float(value)), varies_along_rows=False))
                 else:
-                    buffer, rows, varies = self._input(new[x], node.size == self.rows and node.op != "reduce")
-                    add(x, Term("input", x.dtype, rows=rows, varies_along_rows=varies))
+                    buffer, term = self._input(new[x], node.size == self.rows and node.op != "reduce")
+                    add(x, term)
                     buffers.append(buffer)
             used = tuple(numbers[x] for x in operands)
             if node.op in _ALIASES:
@@ -117,19 +127,17 @@ class Region:
             {x: results.index(exits[x]) for x in exits},
         )
 
-    def _input(self, x: Node, is_of_row: bool) -> tuple[Node, views.Axis, bool]:
-        """Return the stored tensor behind `x`, the axis of its rows, and whether it varies along a row."""
-        columns = 1 if is_of_row else self.columns
+    def _input(self, x: Node, is_of_row: bool) -> tuple[Node, Term]:
+        """Return the stored tensor behind `x`, and the term that reads it."""
+        columns, term = 1 if is_of_row else self.columns, Term("input", x.dtype, varies_along_rows=False)
         if x.size == 1:
-            return x, (), False
-        candidates = [views.view_of(x)]
-        if x.op == "broadcast_in_dim":  # Its operand is the smaller one to store.
-            candidates.append(views.spread(x))
-        for view in candidates:
+            return x, term
+        for view in views.choices(x):
             axes = views.split(view.along(range(x.rank)), (self.rows, columns))
             if axes is not None and views.stride_of(axes[1]) in (0, 1):
-                return view.stored, axes[0], not is_of_row and views.stride_of(axes[1]) == 1
-        return x, ((self.rows, columns),), not is_of_row
+                varies = not is_of_row and views.stride_of(axes[1]) == 1
+                return view.stored, term._replace(rows=axes[0], varies_along_rows=varies, start=view.start)
+        return x, term._replace(rows=((self.rows, columns),), varies_along_rows=not is_of_row)
 
 
 Builder = Callable[[Region, Mapping[Node, Node]], Mapping[Node, Node]]
@@ -145,7 +153,7 @@ def merged(graph: Graph, regions: Mapping[Node, Region], build: Builder) -> Grap
     return Graph(graph.inputs, [new[x] for x in graph.outputs])
 
 
-_FEWEST_ELEMENTS, _FEWEST_COLUMNS = 2**15, 32  # Of a reduction that is worth a kernel.
+_FEWEST_ELEMENTS, _FEWEST_COLUMNS = 2**14, 16  # Of a reduction that is worth a kernel.
 _MOST_STORED = 2
 
 

@@ -3,8 +3,8 @@
 Each thread starts on a range of tasks of its own, and then helps with the others'. The caller works too, and
 waits only for tasks that have begun, so it never depends on a thread that is busy elsewhere.
 
-Waking a thread takes longer than most kernels run. So a helper waits a moment for the next job in its mailbox,
-before it goes back to XLA's pool.
+Waking a thread takes longer than most kernels run. So a helper waits a moment for the next job in its
+mailbox, before it goes back to XLA's pool.
 """
 
 import mmap

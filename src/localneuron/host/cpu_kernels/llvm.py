@@ -188,9 +188,11 @@ class Function:
         self._allocations.append(f"{slot.name} = alloca {type}, align 64")
         return slot
 
-    def zeros(self, size: int) -> Value:
-        self.declarations[f"@zeros{size} = internal constant [{size} x i8] zeroinitializer, align 64"] = None
-        return Value(self, "ptr", f"@zeros{size}")
+    def repeated(self, word: int, size: int) -> Value:
+        """Declare a constant of at least `size` bytes, in which each 32 bits are `word`."""
+        name, value = f"@repeated{word}.{size}", self.constant(word, vector(size // 4 + 1, "i32"))
+        self.declarations[f"{name} = internal constant {value}, align 64"] = None
+        return Value(self, "ptr", name)
 
     def shared_words(self, name: str, count: int) -> Value:
         """Declare a writable global of `count` words, which Python can find by its name."""

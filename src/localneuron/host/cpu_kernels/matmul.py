@@ -20,7 +20,7 @@ from localneuron.host.cpu_kernels.vectors import (
     HIGH_HALF,
     WORD,
 )
-from localneuron.host.cpu_kernels.views import Axis, PhasedWindows, Strided, Windows, offset_along
+from localneuron.host.cpu_kernels.views import Axis, PhasedWindows, Strided, Table, Windows, offset_along
 
 _PIECE_WORDS = 512
 _MOST_BLOCK_ROWS = 208
@@ -97,14 +97,17 @@ class Matmul(EpilogueKernel):
         return self.batches * blocks * spans
 
     def write_panels(self, buffers: Sequence[Value], block: Block, first: Index, count: Index) -> None:
-        table, in_group = self._list_runs(buffers[0], block), self.panels // self.groups
-        for index in table.code.range(count):
+        code, height, in_group = block.rows.code, self._tile[0], self.panels // self.groups
+        rows = ceil_div(block.most_rows, height) * height
+        table = Table(code, rows, self.inputs.pointers, itemsize(self.input_dtype))
+        self.inputs.list_runs(table, buffers[0], block.batch, block.first_row, block.rows)
+        for index in code.range(count):
             panel = index + first
-            group, panel = divmod(panel, in_group) if self.groups > 1 else (table.code.constant(0), panel)
+            group, panel = divmod(panel, in_group) if self.groups > 1 else (code.constant(0), panel)
             self._write_panel(buffers, block, table, group, panel)
 
     def _write_panel(
-        self, buffers: Sequence[Value], block: Block, table: Value, group: Value, panel: Value
+        self, buffers: Sequence[Value], block: Block, table: Table, group: Value, panel: Value
     ) -> None:
         code, (height, width), taps = panel.code, self._tile, self.inputs.taps
         tiles, row_bytes = ceil_div(block.most_rows, height), self.processor.lanes * WORD
@@ -135,41 +138,31 @@ class Matmul(EpilogueKernel):
             counts = (taps - first_tap).at_most(piece_taps), (self.run - first_word).at_most(part_words)
             strips = [locate(panel, piece, strip) for strip in range(width)]
             for row in code.range(block.rows, height):
-                runs, ahead = table + row * (self.inputs.pointers * 8), share_to_fetch(piece, row // height)
+                ahead = share_to_fetch(piece, row // height)
                 firsts = first_tap, group * self.run + first_word
-                tile = self._sum_tile(runs, block.batch, firsts, strips, counts, ahead)
+                tile = self._sum_tile(table, row, block.batch, firsts, strips, counts, ahead)
                 kept = sums + (row * (width * row_bytes) if pieces > 1 else 0)
                 self._keep(tile, kept, piece if pieces > 1 else None)
                 with code.when(piece.equals(pieces - 1)):
                     self._finish_tile(buffers, kept, block, row, group, panel)
 
-    def _list_runs(self, data: Value, block: Block) -> Value:
-        """Build the table of each row's input pointers. A partial last tile repeats the last row."""
-        code, height, pointers = data.code, self._tile[0], self.inputs.pointers
-        table = code.allocate(f"[{ceil_div(block.most_rows, height) * height * pointers} x ptr]")
-        for index in code.range((block.rows + (height - 1)) // height * height):
-            row = block.first_row + index.at_most(block.rows - 1)
-            self.inputs.list_runs(
-                table + index * (8 * pointers), data, block.batch, row, itemsize(self.input_dtype)
-            )
-        return table
-
     def _sum_tile(
         self,
-        table: Value,
+        table: Table,
+        row: Value,
         batch: Value,
         firsts: tuple[Value, Value],
         strips: Sequence[Value],
         counts: tuple[Value, Value],
         ahead: tuple[Value, int] | None,
     ) -> list[Variable]:
-        code, (height, width), (taps, words) = table.code, self._tile, counts
+        code, (height, width), (taps, words) = row.code, self._tile, counts
         tile = [Variable(code.constant(0, self.processor.floats)) for _ in range(height * width)]
         row_bytes, (first_tap, first_word) = self.processor.lanes * WORD, firsts
         for tap in code.range(taps):
             meets = self.inputs.meets(batch, first_tap + tap)
             with nullcontext() if meets is None else code.when(meets):
-                runs = self.inputs.find_runs(table, height, first_tap + tap, itemsize(self.input_dtype))
+                runs = [self.inputs.find_run(table, row + n, first_tap + tap) for n in range(height)]
                 runs = [run + first_word * self.word_stride for run in runs]
                 starts = [strip + tap * (self.run * row_bytes) for strip in strips]
                 for word in code.range(words):

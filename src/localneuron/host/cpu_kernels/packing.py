@@ -11,6 +11,7 @@ from localneuron.host.cpu_kernels.base import CpuKernel, ceil_div
 from localneuron.host.cpu_kernels.llvm import Function, Index, Value, vector
 from localneuron.host.cpu_kernels.vectors import (
     WORD,
+    Processor,
     as_floats,
     load_part,
     prefetch,
@@ -22,12 +23,14 @@ from localneuron.host.cpu_kernels.views import Axis, offset_along, size_of
 _TASK_WORDS = 2**14
 
 
-def _halves(address: Value, stored_dtype: str, lanes: int, count: Index | None = None) -> Value:
+def _halves(
+    processor: Processor, address: Value, stored_dtype: str, lanes: int, count: Index | None = None
+) -> Value:
     """Load elements as bf16, each in the low half of a word."""
     bits = load_part(address, vector(lanes, f"i{8 * itemsize(stored_dtype)}"), count)
     if stored_dtype == "bf16":
         return bits.cast("zext", "i32")
-    return rounded_to_bf16(as_floats(bits)).cast("bitcast", "i32") >> 16
+    return rounded_to_bf16(as_floats(bits), processor.multiplies_bf16).cast("bitcast", "i32") >> 16
 
 
 @dataclass(frozen=True)
@@ -84,8 +87,8 @@ class Pack(CpuKernel):
         if self.dtype == "f32":
             return load_part(start, self.processor.words, count)
         return (
-            _halves(start, self.stored_dtype, lanes, count)
-            | _halves(start + self.depth_stride * size, self.stored_dtype, lanes, count) << 16
+            _halves(self.processor, start, self.stored_dtype, lanes, count)
+            | _halves(self.processor, start + self.depth_stride * size, self.stored_dtype, lanes, count) << 16
         )
 
     def _along(self, line: Value, word: Value, count: int) -> Value:
@@ -93,7 +96,7 @@ class Pack(CpuKernel):
         if self.stored_dtype == self.dtype:
             return (line + word * WORD).load(vector(count, "i32"))
         return (
-            _halves(line + word * (2 * WORD), self.stored_dtype, 2 * count)
+            _halves(self.processor, line + word * (2 * WORD), self.stored_dtype, 2 * count)
             .cast("trunc", "i16")
             .bitcast(vector(count, "i32"))
         )
@@ -185,5 +188,5 @@ class PackTaps(CpuKernel):
             prefetch(run + lanes * self.taps * size)
         if self.dtype == "f32":
             return load_part(runs[0], self.processor.words, count)
-        low, high = (_halves(run, self.stored_dtype, lanes, count) for run in runs)
+        low, high = (_halves(self.processor, run, self.stored_dtype, lanes, count) for run in runs)
         return low | high << 16

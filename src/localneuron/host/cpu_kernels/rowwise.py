@@ -72,7 +72,7 @@ class RowWriter:
     def write(self, buffers: Sequence[Value], row: Value, spare: Value, sums: Value | None = None) -> None:
         """Emit the code for `row`. If `sums` is given, the formula's one result overwrites that row."""
         code, formula, lanes, floats = row.code, self._formula, self._processor.lanes, self._processor.floats
-        of_row = VectorWriter(formula, buffers, lanes, row, code.constant(0), None)
+        of_row = VectorWriter(formula, buffers, self._processor, row, code.constant(0), None)
         for stage in range(max(self._stages) + 1):
             terms = {n: term for n, term in enumerate(formula.terms) if self._stages[n] == stage}
             results = [result for result in formula.results if result.term in terms]
@@ -86,7 +86,7 @@ class RowWriter:
                 if term.op == "reduce" and self._stages[number] == stage + 1
             }
             for column, count in vectors_of_row(code, formula.columns, lanes):
-                place = VectorWriter(formula, buffers, lanes, row, column, count)
+                place = VectorWriter(formula, buffers, self._processor, row, column, count)
                 slots = {
                     n: spare + slot * self._row_bytes + column * WORD for slot, n in enumerate(self._kept)
                 }

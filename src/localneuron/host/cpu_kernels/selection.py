@@ -1,19 +1,22 @@
 """Choose the matmuls and convolutions that our CPU kernels compute. Small or unusual ones stay with XLA."""
 
 import math
+import operator
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import astuple, replace
+
+import numpy as np
 
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node
 from localneuron.graph.rewrite import apply, rebuild, substitute
 from localneuron.graph.types import Shape, TensorType, itemsize
 from localneuron.host import hoist
-from localneuron.host.convolution import MOST_TAPS, channels_last, padded, sums_images
+from localneuron.host.convolution import MOST_TAPS, channels_last, is_plain_pooling, padded, sums_images
 from localneuron.host.cpu_kernels import views
 from localneuron.host.cpu_kernels.base import ceil_div, cpu_kernel_of
-from localneuron.host.cpu_kernels.depthwise import Depthwise, DepthwiseGradient
+from localneuron.host.cpu_kernels.depthwise import Depthwise, DepthwiseGradient, Pooling
 from localneuron.host.cpu_kernels.formula import Formula
 from localneuron.host.cpu_kernels.matmul import Matmul
 from localneuron.host.cpu_kernels.packing import Pack, PackTaps
@@ -22,11 +25,15 @@ from localneuron.host.cpu_kernels.views import Axis, PhasedWindows, Strided, Vie
 
 # Below these, building a kernel takes longer than thousands of calls would save.
 _FEWEST_PRODUCTS = 2**20
+_FEWEST_WINDOW_PRODUCTS = 2**18
 _FEWEST_GROUPED_PRODUCTS = 2**16
+_FEWEST_POOLED = 2**15
 _FEWEST_WEIGHTS = 2**16
 _FEWEST_COLUMNS = 8
 _FEWEST_ROWS_TO_PACK_FOR = 24  # Where a matrix must be packed in every call.
+_FEWEST_TRANSPOSED_ROWS = 2  # Likewise, where XLA would take a slow path.
 _FEWEST_WORDS_IN_RUN = 8
+_MOST_ELEMENTS = 2**31  # Of images, whose pixels are counted in 32 bits.
 
 Dims = Sequence[int]
 
@@ -97,7 +104,7 @@ def _packed_weights(processor: Processor, kernel: Node, groups: int) -> Node:
     matrices = ops.reshape(kernel, (-1, groups, columns))
     stored, batch, lines, depth = _matrix_view(matrices, [1], [2], [0], False)
     if any(not stride for _, stride in batch):  # Each group needs a matrix of its own.
-        stored, (depth, batch, lines) = views.plain(matrices)
+        stored, (depth, batch, lines), _ = views.plain(matrices)
     return _packed(processor, stored, batch, lines, depth)[0]
 
 
@@ -129,6 +136,8 @@ class KernelSelector:
         copy = node.clone(operands)
         if node.op == "while":
             return self._loop(copy)
+        if is_large_pooling(node):
+            return self._pooling(copy)
         if not is_candidate(node):
             return copy
         if sums_images(node):
@@ -176,10 +185,12 @@ class KernelSelector:
         packed, packed_batch = _packed(processor, *right)
         counts = views.size_of(batch), views.size_of(rows), views.size_of(right[2])
         is_packed_once = weight_bytes is not None and packed.type.nbytes <= hoist.room_for(weight_bytes)
-        is_worth_packing = is_packed_once or max(counts[1], all_rows) >= _FEWEST_ROWS_TO_PACK_FOR
+        has_packed_inputs = views.stride_of(along) != 1
+        fewest_rows = _FEWEST_TRANSPOSED_ROWS if has_packed_inputs else _FEWEST_ROWS_TO_PACK_FOR
+        is_worth_packing = is_packed_once or max(counts[1], all_rows) >= fewest_rows
         if counts[2] < _FEWEST_COLUMNS or not is_worth_packing:
             return None
-        if has_packed_inputs := views.stride_of(along) != 1:
+        if has_packed_inputs:
             stored, batch = _packed(processor, stored, batch, rows, along)
             _, strips, words, lanes = stored.shape
             word = WORD // itemsize(x.dtype)
@@ -202,13 +213,9 @@ class KernelSelector:
     def _convolution(self, node: Node) -> Node | None:
         x, kernel = node.operands
         groups, channels, columns = node.attrs["feature_group_count"], x.shape[-1], node.shape[-1]
-        rows, weights = node.size // columns, ops.reshape(kernel, (-1, columns))
-        if 1 < groups == channels == columns:
-            x, windows = _windows(node, _narrow(x))
-            depthwise = Depthwise(
-                self._processor, rows=rows, formula=Formula(columns), inputs=windows, input_dtype=x.dtype
-            )
-            return depthwise.node([x, weights], node.type)
+        rows, group = node.size // columns, channels // groups
+        if groups > 1 and channels == columns and self._processor.lanes % (2 * group) == 0:
+            return self._side_by_side(node, group)
         if 1 < groups == channels:
             return None
         is_spread = set(node.attrs["lhs_dilation"]) != {1}
@@ -232,6 +239,55 @@ class KernelSelector:
             groups=groups,
         )
         return product.node([x, packed], node.type)
+
+    def _side_by_side(self, node: Node, group: int) -> Node:
+        """Compute a convolution whose groups are narrower than a vector."""
+        x, windows = _windows(node, _narrow(node.operands[0]))
+        kernel, columns = node.operands[1], node.shape[-1]
+        is_paired = (
+            self._processor.multiplies_bf16 and group > 1 and x.dtype == _narrow(kernel).dtype == "bf16"
+        )
+        if is_paired:
+            kernel = ops.move_dim(ops.reshape(_narrow(kernel), (-1, 2, columns)), 1, 2)
+        depthwise = Depthwise(
+            self._processor,
+            rows=node.size // columns,
+            formula=Formula(columns),
+            inputs=windows,
+            input_dtype=x.dtype,
+            group=group,
+            is_paired=is_paired,
+        )
+        return depthwise.node([x, kernel], node.type)
+
+    def _pooling(self, node: Node) -> Node:
+        """A padding of the input with the starting value, as in a pooling's gradient, is not stored."""
+        (x, start), attrs, ones = node.operands, node.attrs, (1,) * node.rank
+        low, spreads = [low for low, _ in attrs.get("padding", [(0, 0)] * node.rank)], ones
+        if x.op == "pad" and ops.splat_value(x.operands[1]) == ops.splat_value(start):
+            before, after, between = (
+                x.attrs[name] for name in ("edge_padding_low", "edge_padding_high", "interior_padding")
+            )
+            if min(*before, *after) >= 0 and all(x.shape[d] == x.operands[0].shape[d] for d in (0, -1)):
+                x, low, spreads = (
+                    x.operands[0],
+                    list(map(operator.add, low, before)),
+                    tuple(n + 1 for n in between),
+                )
+        steps = (
+            attrs.get(name, ones) for name in ("window_dimensions", "window_strides", "window_dilations")
+        )
+        border = int(np.float32(ops.splat_value(start)).view(np.uint32))
+        spatial = (tuple(values[1:-1]) for values in (node.shape, *steps, low, spreads))
+        pooling = Pooling(
+            self._processor,
+            rows=node.size // node.shape[-1],
+            formula=Formula(node.shape[-1]),
+            inputs=replace(Windows(x.shape[1:-1], x.shape[-1], *spatial), border=border),
+            input_dtype=(x := _narrow(x)).dtype,
+            combiner=attrs["combiner"],
+        )
+        return pooling.node([x, x], node.type)
 
     def _depthwise_gradient(self, node: Node) -> Node:
         """Compute a depthwise weight gradient, in which strides and dilations swap their roles."""
@@ -323,11 +379,24 @@ def _windows(node: Node, x: Node) -> tuple[Node, Windows]:
     return x, Windows(*sizes, attrs["window_strides"], attrs["rhs_dilation"], padding, spreads)
 
 
+def is_large_pooling(node: Node) -> bool:
+    """Whether `node` pools channels-last images."""
+    if not is_plain_pooling(node) or node.rank < 3 or node.shape[-1] < _FEWEST_COLUMNS:
+        return False
+    x, window = node.operands[0], node.attrs["window_dimensions"]
+    padding, strides = node.attrs.get("padding", [(0, 0)]), node.attrs.get("window_strides", [1])
+    keeps_ends = all((window[d], strides[d], *padding[d]) == (1, 1, 0, 0) for d in (0, -1))
+    is_large = node.size * math.prod(window) >= _FEWEST_POOLED and max(x.size, node.size) < _MOST_ELEMENTS
+    return keeps_ends and is_large and math.prod(window) <= MOST_TAPS
+
+
 def is_candidate(node: Node) -> bool:
     if node.op not in ops.MATRIX or node.type != TensorType(node.shape, "f32") or not node.size:
         return False
     x, y = node.operands
     if not {x.dtype, y.dtype} <= {"f32", "bf16"} or not x.size:
+        return False
+    if node.op == "convolution" and max(x.size, y.size, node.size) >= _MOST_ELEMENTS:
         return False
     if node.op == "dot_general":
         depth = math.prod(x.shape[d] for d in node.attrs["dot_dimension_numbers"].contracting(0))
@@ -340,5 +409,6 @@ def is_candidate(node: Node) -> bool:
         if not is_plain or math.prod(y.shape[:-2]) > MOST_TAPS:
             return False
     groups = node.attrs.get("feature_group_count", 1) * node.attrs.get("batch_group_count", 1)
-    fewest = _FEWEST_GROUPED_PRODUCTS if groups > 1 else _FEWEST_PRODUCTS
+    fewest = _FEWEST_PRODUCTS if node.op == "dot_general" else _FEWEST_WINDOW_PRODUCTS
+    fewest = _FEWEST_GROUPED_PRODUCTS if groups > 1 else fewest
     return depth > 1 and (node.size * depth >= fewest or y.size >= _FEWEST_WEIGHTS)

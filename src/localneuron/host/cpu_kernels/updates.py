@@ -8,42 +8,27 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from localneuron.graph.ir import Graph, Node
-from localneuron.host.cpu_kernels.base import CpuKernel, ceil_div, cpu_kernel_of
-from localneuron.host.cpu_kernels.formula import Formula, VectorWriter
+from localneuron.host.cpu_kernels.base import cpu_kernel_of
+from localneuron.host.cpu_kernels.elementwise import Elementwise
 from localneuron.host.cpu_kernels.fusion import FLOATS, Region, is_elementwise, merged
 from localneuron.host.cpu_kernels.llvm import Function, Value
 from localneuron.host.cpu_kernels.packing import Pack, PackTaps
 from localneuron.host.cpu_kernels.vectors import Processor
 
-_TASK_ELEMENTS = 2**14
-_FEWEST_ELEMENTS = 2**14
+_FEWEST_ELEMENTS = 2
 _FEWEST_NODES = 2
 _MOST_NODES = 40  # With two operands each, they stay within a kernel's number of buffers.
 
 
 @dataclass(frozen=True)
-class Update(CpuKernel):
-    """Computes a formula of one long row. A result may be stored over any of its inputs."""
+class Update(Elementwise):
+    """Computes a formula of one long row, in place."""
 
-    formula: Formula
     unread: int  # The operands after the formula's, which only make the kernel wait for them.
 
     def write_task(self, code: Function, buffers: Sequence[Value], task: Value, threads: int) -> int:
-        formula, lanes, zero = self.formula, self.processor.lanes, code.constant(0)
-        buffers = [*buffers[: len(formula.inputs)], *buffers[len(formula.inputs) + self.unread :]]
-        scalars = VectorWriter(formula, buffers, lanes, zero, zero, None)
-        for number in (n for n, term in enumerate(formula.terms) if not term.varies_along_rows):
-            scalars.value(number)
-        left = formula.columns - task * _TASK_ELEMENTS
-        for index in code.range(left.at_most(_TASK_ELEMENTS), lanes):
-            count = left - index if formula.columns % lanes else None
-            place = VectorWriter(formula, buffers, lanes, zero, task * _TASK_ELEMENTS + index, count)
-            place.known = dict(scalars.known)
-            for result in formula.results:  # Every input is read before any is overwritten.
-                place.value(result.term)
-            for result in formula.results:
-                place.store(result)
-        return ceil_div(formula.columns, _TASK_ELEMENTS)
+        inputs = len(self.formula.inputs)
+        return super().write_task(code, [*buffers[:inputs], *buffers[inputs + self.unread :]], task, threads)
 
 
 @dataclass(frozen=True)
@@ -97,7 +82,7 @@ def fuse_updates(graph: Graph, processor: Processor, aliases: Mapping[int, int])
         # XLA copies a weight first, unless it can tell that the backward pass has already read it.
         readers = [user for x in overwritten if x is not None for user in graph.users[x] if user in new]
         after = [new[x] for x in readers if isinstance(cpu_kernel_of(x), Pack | PackTaps)][1:][-1:]
-        call = Update(processor, formula, len(after)).node([*inputs, *after], *(x.type for x in exits))
+        call = Update(processor, 1, formula, len(after)).node([*inputs, *after], *(x.type for x in exits))
         positions = tuple(None if x is None else inputs.index(x) for x in overwritten)
         call = call.clone(call.operands, output_operand_aliases=_Overwrites(positions))
         return dict(zip(exits, call.results(), strict=True))

@@ -6,6 +6,7 @@ Arithmetic is exact IEEE. `exponential`, `erf` and `tanh` are within 4 ULPs, as 
 import math
 import struct
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -16,6 +17,7 @@ from localneuron.host.cpu_kernels.llvm import Function, Index, Value, Variable, 
 WORD = 4  # Bytes. A word is one fp32 number, or two bf16 ones that follow each other.
 HIGH_HALF = -(2**16)
 _QUIET = 2**22
+_LANES_WITH_FAST_MASKS = 16  # With AVX2, a load or a store with a mask can be slow.
 _STORED = {"f32": "i32", "bf16": "i16", "i1": "i8"}
 
 
@@ -41,9 +43,18 @@ class Processor:
         return f"+avx2,+fma,+bmi2{wide}{',+avx512bf16' if self.multiplies_bf16 else ''}"
 
 
+def counting(code: Function, lanes: int) -> Value:
+    """Return a vector of 0, 1, 2 and so on."""
+    return Value(code, vector(lanes, "i32"), f"<{', '.join(f'i32 {lane}' for lane in range(lanes))}>")
+
+
+def in_each_lane(x: Value, lanes: int) -> Value:
+    """Spread an index over a vector of i32."""
+    return x.cast("trunc", "i32").spread(lanes)
+
+
 def first_lanes(code: Function, lanes: int, count: Index) -> Value:
-    numbers = Value(code, vector(lanes, "i32"), f"<{', '.join(f'i32 {lane}' for lane in range(lanes))}>")
-    return numbers < code.index(count).at_most(lanes).cast("trunc", "i32").spread(lanes)
+    return counting(code, lanes) < in_each_lane(code.index(count).at_most(lanes), lanes)
 
 
 def load_part(address: Value, type: str, count: Index | None) -> Value:
@@ -60,9 +71,10 @@ def store_part(address: Value, value: Value, count: Value | None) -> None:
     if count is None:
         return address.store(value)
     code, is_part = address.code, count < value.lanes
-    with code.when(is_part.equals(0)):  # Some processors are slow at any store with a mask.
-        address.store(value)
-    with code.when(is_part):
+    if value.lanes < _LANES_WITH_FAST_MASKS:
+        with code.when(is_part.equals(0)):
+            address.store(value)
+    with code.when(is_part) if value.lanes < _LANES_WITH_FAST_MASKS else nullcontext():
         name = f"llvm.masked.store.v{value.lanes}{value.element}.p0"
         mask = first_lanes(code, value.lanes, count)
         code.call("void", name, value, address, code.constant(2, "i32"), mask)
@@ -71,8 +83,8 @@ def store_part(address: Value, value: Value, count: Value | None) -> None:
 def load(address: Value, dtype: str, lanes: int, count: Value | None) -> Value:
     """Load floats as fp32, or booleans as a mask."""
     code, type = address.code, vector(lanes, _STORED[dtype])
-    if count is None:
-        bits = address.load(type)
+    if count is None or lanes >= _LANES_WITH_FAST_MASKS:
+        bits = load_part(address, type, count)
     else:
         loaded, is_part = Variable(code.constant(0, type)), count < lanes
         with code.when(is_part.equals(0)):
@@ -84,7 +96,9 @@ def load(address: Value, dtype: str, lanes: int, count: Value | None) -> Value:
 
 
 def store(address: Value, x: Value, dtype: str, count: Value | None) -> None:
-    """Store a vector of fp32. To be stored as bf16, it must have been rounded already."""
+    """Store a mask, or a vector of fp32. To be stored as bf16, that must have been rounded already."""
+    if dtype == "i1":
+        return store_part(address, x.cast("zext", "i8"), count)
     bits = x.cast("bitcast", "i32")
     store_part(address, bits if dtype == "f32" else (bits >> 16).cast("trunc", "i16"), count)
 
@@ -99,8 +113,12 @@ def as_floats(bits: Value) -> Value:
     return (bits if bits.element == "i32" else bits.cast("zext", "i32") << 16).cast("bitcast", "float")
 
 
-def rounded_to_bf16(x: Value) -> Value:
-    """Round to the nearest bf16, with ties to even."""
+def rounded_to_bf16(x: Value, by_instruction: bool = False) -> Value:
+    """Round to the nearest bf16, with ties to even. The instruction takes a subnormal number for zero."""
+    if by_instruction and x.lanes in (16, 32):
+        parts = [x.shuffle(x, range(first, first + 16)) for first in range(x.lanes - 16, -1, -16)]
+        name = f"llvm.x86.avx512bf16.cvtne{'2' * (len(parts) - 1)}ps2bf16.512"
+        return as_floats(x.code.call(vector(x.lanes, "bfloat"), name, *parts).cast("bitcast", "i16"))
     bits = x.cast("bitcast", "i32")
     nearest = bits + 0x7FFF + ((bits >> 16) & 1)
     return as_floats(x.compare("fcmp uno", x).select(bits | _QUIET, nearest) & HIGH_HALF)

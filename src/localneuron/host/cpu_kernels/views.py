@@ -12,7 +12,8 @@ from localneuron.graph import ops
 from localneuron.graph.ir import Node
 from localneuron.graph.types import Shape
 from localneuron.host.cpu_kernels.base import ceil_div
-from localneuron.host.cpu_kernels.llvm import Value
+from localneuron.host.cpu_kernels.llvm import Function, Index, Value
+from localneuron.host.cpu_kernels.vectors import counting, in_each_lane
 
 # A dimension, as the sizes and strides of the stored dimensions that it runs through, outermost first.
 Axis = tuple[tuple[int, int], ...]
@@ -66,6 +67,7 @@ class View(NamedTuple):
 
     stored: Node
     axes: Sequence[Axis]  # Strides count elements.
+    start: int = 0
 
     def along(self, dims: Iterable[int]) -> Axis:
         return joined(self.axes[d] for d in dims)
@@ -75,18 +77,36 @@ def plain(x: Node) -> View:
     return View(x, [joined([((size, math.prod(x.shape[d + 1 :])),)]) for d, size in enumerate(x.shape)])
 
 
-def view_of(x: Node) -> View:
+def view_of(x: Node, sliced: bool = False) -> View:
+    """With `sliced`, the view may be a part of the last dimension, and start within the stored tensor."""
+    if sliced and x.op == "slice":
+        return _sliced(x)
     if x.op not in ("broadcast_in_dim", "convert", "reshape", "transpose"):
         return plain(x)
-    stored, axes = view_of(x.operands[0])
+    stored, axes, start = view_of(x.operands[0], sliced)
     if x.op == "convert":
-        return View(ops.convert(stored, x.dtype), axes)
+        return View(ops.convert(stored, x.dtype), axes, start) if stored.size <= x.size else plain(x)
     if x.op == "transpose":
-        return View(stored, [axes[d] for d in x.attrs["permutation"]])
+        return View(stored, [axes[d] for d in x.attrs["permutation"]], start)
     if x.op == "reshape":
         parts = split(joined(axes), x.shape)
-        return plain(x) if parts is None else View(stored, parts)
-    return View(stored, _broadcast(axes, x))
+        return plain(x) if parts is None else View(stored, parts, start)
+    return View(stored, _broadcast(axes, x), start)
+
+
+def _sliced(x: Node) -> View:
+    """Slices of other dimensions are copied. Else each step of an unrolled loop would need its own kernel."""
+    (whole,), first = x.operands, x.attrs["start_indices"][-1]
+    stored, axes, start = view_of(whole, sliced=True)
+    is_run = stride_of(axes[-1]) == x.attrs["strides"][-1] == 1 and x.shape[-1] > 1
+    if not is_run or x.shape[:-1] != whole.shape[:-1]:
+        return plain(x)
+    return View(stored, [*axes[:-1], ((x.shape[-1], 1),)], start + first)
+
+
+def choices(x: Node) -> list[View]:
+    """List the views by which a formula could read `x`, from the one that stores the least."""
+    return [view_of(x, sliced=True), view_of(x), *([spread(x)] if x.op == "broadcast_in_dim" else [])]
 
 
 def spread(broadcast: Node) -> View:
@@ -97,6 +117,20 @@ def spread(broadcast: Node) -> View:
 def _broadcast(axes: Sequence[Axis], node: Node) -> list[Axis]:
     given = dict(zip(node.attrs["broadcast_dimensions"], axes, strict=True))
     return [given.get(d) or joined([((size, 0),)]) for d, size in enumerate(node.shape)]
+
+
+_ROWS_AT_ONCE = 8
+
+
+class Table:
+    """Pointers to the inputs of a block of rows, on the stack. Any rows after the last one repeat it."""
+
+    def __init__(self, code: Function, rows: int, pointers: int, itemsize: int) -> None:
+        self.rows, self.itemsize = ceil_div(rows, _ROWS_AT_ONCE) * _ROWS_AT_ONCE, itemsize
+        self._memory = code.allocate(f"[{self.rows * pointers} x ptr]")
+
+    def entry(self, row: Index, pointer: Index) -> Value:
+        return self._memory + pointer * (self.rows * 8) + row * 8
 
 
 @dataclass(frozen=True)
@@ -115,12 +149,14 @@ class Strided:
     def meets(self, batch: Value, tap: Value) -> Value | None:
         return None
 
-    def list_runs(self, table: Value, data: Value, batch: Value, row: Value, itemsize: int) -> None:
-        table.store(data + (offset_along(self.batch, batch) + offset_along(self.rows, row)) * itemsize)
+    def list_runs(self, table: Table, data: Value, batch: Value, first: Value, count: Value) -> None:
+        for index in data.code.range(table.rows):
+            row = first + index.at_most(count - 1)
+            offset = offset_along(self.batch, batch) + offset_along(self.rows, row)
+            table.entry(index, 0).store(data + offset * table.itemsize)
 
-    def find_runs(self, table: Value, rows: int, tap: Value, itemsize: int) -> list[Value]:
-        offset = offset_along(self.runs, tap) * itemsize
-        return [(table + row * 8).load("ptr") + offset for row in range(rows)]
+    def find_run(self, table: Table, row: Index, tap: Value) -> Value:
+        return table.entry(row, 0).load("ptr") + offset_along(self.runs, tap) * table.itemsize
 
 
 @dataclass(frozen=True)
@@ -138,6 +174,7 @@ class Windows:
     dilations: Shape
     padding: Shape  # Before the image.
     spreads: Shape  # From one pixel to the next, in a transposed convolution.
+    border: int = 0  # The bits of each word in the padding.
 
     @property
     def taps(self) -> int:
@@ -156,26 +193,38 @@ class Windows:
         """Return the number of a row's image, and then its position in the result."""
         return _digits(row, self.positions)
 
-    def find_runs(self, table: Value, rows: int, tap: Value, itemsize: int) -> list[Value]:
-        return [(table + (tap + row * self.taps) * 8).load("ptr") for row in range(rows)]
+    def find_run(self, table: Table, row: Index, tap: Index) -> Value:
+        return table.entry(row, tap).load("ptr")
 
-    def list_runs(self, table: Value, data: Value, batch: Value, row: Value, itemsize: int) -> None:
-        """Store a pointer for each tap in `table`."""
-        code, run = table.code, self.channels * itemsize
-        image, *position = self._position(batch, row)
+    def list_runs(self, table: Table, data: Value, batch: Value, first: Value, count: Value) -> None:
+        """Fill the table for `count` rows, a vector of them at a time."""
+        code, run = data.code, self.channels * table.itemsize
+        start, outside = (
+            x.cast("ptrtoint", "i64").spread(_ROWS_AT_ONCE) for x in (data, code.repeated(self.border, run))
+        )
 
-        def visit(d: int, tap: Value, pixel: Value, is_inside: Value) -> None:
-            if d == len(position):
-                return (table + tap * 8).store(is_inside.select(data + pixel * run, code.zeros(run)))
-            corner = position[d] * self.strides[d] - self.padding[d]
+        def visit(index: Value, position: list[Value], tap: Value, pixel: Value, is_inside: Value) -> None:
+            if not position:
+                pointers = is_inside.select(start + pixel.cast("zext", "i64") * run, outside)
+                return table.entry(index, tap).store(pointers)
+            d = len(self.kernel) - len(position)
+            corner = position[0] * self.strides[d] - self.padding[d]
             for step in code.range(self.kernel[d]):
                 meets = self._meets_along(batch, d, step)
                 with nullcontext() if meets is None else code.when(meets):
-                    at, between = divmod(corner + step * self.dilations[d], self.spreads[d])
+                    shift = in_each_lane(step * self.dilations[d], _ROWS_AT_ONCE)
+                    at, between = divmod(corner + shift, self.spreads[d])
                     inside = is_inside & at.compare("icmp ult", self.image[d]) & between.equals(0)
-                    visit(d + 1, tap * self.kernel[d] + step, pixel * self.image[d] + at, inside)
+                    visit(
+                        index, position[1:], tap * self.kernel[d] + step, pixel * self.image[d] + at, inside
+                    )
 
-        visit(0, code.constant(0), image, code.constant(1, "i1"))
+        for index in code.range(table.rows, _ROWS_AT_ONCE):
+            rows = counting(code, _ROWS_AT_ONCE) + in_each_lane(first + index, _ROWS_AT_ONCE)
+            image, *position = self._position(
+                batch, rows.at_most(in_each_lane(first + count - 1, _ROWS_AT_ONCE))
+            )
+            visit(index, position, code.constant(0), image, image.equals(image))
 
 
 def _digits(number: Value, bases: Shape) -> list[Value]:
@@ -209,6 +258,7 @@ class PhasedWindows(Windows):
         return (at % spread).equals(self.padding[d] % spread)
 
     def _position(self, batch: Value, row: Value) -> list[Value]:
+        batch = in_each_lane(batch, row.lanes) if row.lanes else batch
         (image, *within), (_, *phase) = _digits(row, self.positions_in_phase), _digits(batch, self.spreads)
         return [
             image,

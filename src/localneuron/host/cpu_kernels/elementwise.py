@@ -1,0 +1,134 @@
+"""A CPU kernel for the elementwise operators that no other kernel has taken, and the pass that fuses them.
+
+XLA makes one pass over memory for each result, and hands a part to a second thread too late to gain by it.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from localneuron.graph import ops
+from localneuron.graph.ir import Graph, Node
+from localneuron.host.cpu_kernels import views
+from localneuron.host.cpu_kernels.base import CpuKernel, ceil_div
+from localneuron.host.cpu_kernels.formula import Formula, VectorWriter
+from localneuron.host.cpu_kernels.fusion import Region, is_cheap, is_elementwise, merged, whole_operands
+from localneuron.host.cpu_kernels.llvm import Function, Value
+from localneuron.host.cpu_kernels.vectors import Processor
+
+_TASK_ELEMENTS = 2**13
+
+
+@dataclass(frozen=True)
+class Elementwise(CpuKernel):
+    """Computes a formula that has no reduction. A result may be stored over an input of the same layout."""
+
+    rows: int
+    formula: Formula
+
+    def write_task(self, code: Function, buffers: Sequence[Value], task: Value, threads: int) -> int:
+        formula, lanes = self.formula, self.processor.lanes
+        height, across = ceil_div(_TASK_ELEMENTS, formula.columns), ceil_div(formula.columns, _TASK_ELEMENTS)
+        top, left = task // across * height, task % across * _TASK_ELEMENTS
+        for index in code.range((self.rows - top).at_most(height)):
+            of_row = VectorWriter(formula, buffers, self.processor, top + index, left, None)
+            for number in (n for n, term in enumerate(formula.terms) if not term.varies_along_rows):
+                of_row.value(number)
+            for step in code.range((formula.columns - left).at_most(_TASK_ELEMENTS), lanes):
+                count = formula.columns - left - step if formula.columns % lanes else None
+                place = VectorWriter(formula, buffers, self.processor, top + index, left + step, count)
+                place.known = dict(of_row.known)
+                place.store_all()
+        return ceil_div(self.rows, height) * across
+
+
+_FEWEST_ELEMENTS, _FEWEST_ELEMENTS_IN_LOOP, _FEWEST_COLUMNS = 2**12, 2**7, 8
+_MOST_NODES = 28  # With three operands each, they stay within a kernel's number of buffers.
+_MOST_TRIVIAL_NODES = 2
+# XLA computes an operand of these in their own loop, and only the elements that they read.
+_FUSING_USERS = ops.ELEMENTWISE | frozenset(
+    "bitcast_convert dynamic_slice dynamic_update_slice gather pad reduce reverse scatter slice".split()
+)
+_FUSED_SOURCES = ops.ELEMENTWISE | ops.MOVEMENT - {"concatenate"} | {"bitcast_convert", "iota"}
+
+
+@dataclass(eq=False)
+class _Group:
+    """The nodes of one kernel, last first. Those that it does not store may belong to other groups too."""
+
+    serial: int  # The kernel's place in the program.
+    nodes: list[Node] = field(default_factory=list)
+    stored: list[Node] = field(default_factory=list)
+
+
+def _is_fused_by_xla(graph: Graph, node: Node) -> bool:
+    users = set(graph.users[node])
+    return (
+        node not in graph.output_set
+        and (len(users) == 1 or is_cheap(node))
+        and all(
+            _is_fused_by_xla(graph, x) if x.op in ("reshape", "transpose") else x.op in _FUSING_USERS
+            for x in users
+        )
+    )
+
+
+def _groups(graph: Graph, excluded: Container[Node], fewest: int) -> list[_Group]:
+    """Put each operator in the kernel that needs it first, or in all that do if it is cheap."""
+    groups: list[_Group] = []
+    readers = defaultdict[Node, set[_Group | Node]](set)
+    for node in reversed(graph.nodes):
+        takers: set[_Group | Node] = {node}
+        is_large = not node.is_tuple and node.size >= fewest and node not in excluded
+        if is_large and (node.op == "reshape" or is_elementwise(node)):
+            own = {x for x in readers[node] if isinstance(x, _Group) and len(x.nodes) < _MOST_NODES}
+            is_read_outside = node in graph.output_set or own != readers[node]
+            if node.op == "reshape" or (is_cheap(node) and not is_read_outside):
+                takers = {*own, node} if is_read_outside else {*own}
+            elif own or not _is_fused_by_xla(graph, node):
+                first = min(readers[node], key=lambda x: x.serial, default=None)
+                if not isinstance(first, _Group) or first not in own:
+                    groups.append(first := _Group(node.serial))
+                if node in graph.output_set or readers[node] != {first}:
+                    first.stored.append(node)
+                takers = {first}
+        for taker in takers:
+            if isinstance(taker, _Group):
+                taker.nodes.append(node)
+        for x in node.operands:
+            readers[x] |= takers
+    return groups
+
+
+def _region(graph: Graph, group: _Group, stored: Container[Node]) -> Region | None:
+    """Give the group the longest rows that each input has a stride for. Return None if XLA does better."""
+    inputs = {x for node in group.nodes for x in node.operands}.difference(group.nodes)
+    columns = size = group.nodes[0].size
+    for x in (x for x in inputs if x.size > 1):
+        ends = (view.along(range(x.rank))[-1] for view in views.choices(x))
+        columns = math.gcd(columns, max((run for run, stride in ends if stride <= 1), default=size))
+    sources = [views.view_of(x).stored for y in group.nodes for x in whole_operands(y) if x in inputs]
+    only_adds_a_pass = sum(x.op != "reshape" for x in group.nodes) <= _MOST_TRIVIAL_NODES and all(
+        x.op in _FUSED_SOURCES and x not in stored for x in sources
+    )
+    if columns < _FEWEST_COLUMNS or only_adds_a_pass or all(x.op == "gather" for x in sources):
+        return None
+    return Region(graph, group.nodes[::-1], size // columns, columns)
+
+
+def fuse_elementwise(
+    graph: Graph, processor: Processor, excluded: Container[Node], is_in_loop: bool
+) -> Graph:
+    """Fuse large elementwise operators into kernels, but for those in `excluded`."""
+    fewest = _FEWEST_ELEMENTS_IN_LOOP if is_in_loop else _FEWEST_ELEMENTS
+    groups = {group.nodes[0]: group for group in _groups(graph, excluded, fewest)}
+    stored = {x for group in groups.values() for x in group.stored}
+    regions = {last: region for last, group in groups.items() if (region := _region(graph, group, stored))}
+
+    def build(region: Region, new: Mapping[Node, Node]) -> dict[Node, Node]:
+        formula, inputs, exits = region.formula(new, None, groups[region.nodes[-1]].stored)
+        call = Elementwise(processor, region.rows, formula).node(inputs, *(x.type for x in exits))
+        return dict(zip(exits, call.results(), strict=True))
+
+    return merged(graph, regions, build) if regions else graph
