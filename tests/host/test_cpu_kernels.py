@@ -217,6 +217,23 @@ def test_grouped_and_transposed_convolutions_with_their_gradients(seed, host, on
     assert kinds & {"Matmul", "Depthwise"}
 
 
+@pytest.mark.parametrize("seed", SEEDS[2:])
+def test_convolutions_with_groups_narrower_than_a_vector(seed, host, on_device):
+    pick = seeded(seed, host)
+    width, groups, taps = pick.choice([1, 2, 4, 8]), pick.choice([3, 8, 13]), pick.choice([1, 3, 7, 45])
+    options = [[1, pick.choice(values)] for values in ([1, 1, 2, 3], [0, 1, 3], [1, 1, 2])]
+    weight, x = whole(groups * width, width, 3, taps).abs() + 1, whole(3, groups * width, 40, 90 + seed)
+    x[1, width, 20, 60] = math.inf  # It must reach no other group.
+    end = epilogue(pick, F.conv2d(x, weight, None, *options, groups).shape, 1)
+
+    def function(x):
+        return end(F.conv2d(x, weight, None, *options, groups))
+
+    actual, kinds = on_device(function, x, flags=pick.choice([EXACT, ""]))
+    torch.testing.assert_close(actual, function(x), rtol=0, atol=0, equal_nan=True)
+    assert "Depthwise" in kinds or (host, width) == ("avx2", 8)
+
+
 def test_an_infinity_reaches_only_the_windows_of_a_transposed_convolution_that_hold_it(host, on_device):
     x, weight = whole(2, 32, 9, 9), whole(32, 24, 3, 3).abs() + 1
     x[0, 0, 4, 4] = math.inf
@@ -290,7 +307,86 @@ def test_poolings_after_a_convolution(seed, on_device):
         y = F.conv2d(x, weight)
         return F.max_pool2d(y, *options, dilation, is_ceil), F.avg_pool2d(y, *options, is_ceil)
 
-    torch.testing.assert_close(on_device(function, x)[0], function(x), equal_nan=True)
+    actual, kinds = on_device(function, x)
+    torch.testing.assert_close(actual, function(x), equal_nan=True)
+    assert "Pooling" in kinds
+
+
+@pytest.mark.parametrize("seed", SEEDS[3:])
+def test_gradients_of_poolings_and_upsamplings_stay_channels_last(seed, host, on_device):
+    pick = seeded(seed, host)
+    channels, taps, batch = pick.choice([9, 16, 40]), pick.choice([2, 3, 4]), pick.choice([1, 2])
+    options, factors = (
+        ([taps], [pick.choice([1, 2, 3])], [pick.randint(0, taps // 2)], False, True, 4),
+        (2, 3),
+    )
+    x, weight = whole(batch, 4, 48, 54), whole(channels, 4, 1, 1)
+
+    def function(x):
+        y, aten = F.conv2d(x, weight), torch.ops.aten
+        spread = aten.avg_pool2d_backward(F.avg_pool2d(y, *options), y, *options)
+        summed = aten.upsample_nearest2d_backward(spread, [48, 54], [batch, channels, 24, 18], *factors)
+        return F.conv2d(F.interpolate(summed, scale_factor=factors), weight.transpose(0, 1)).sum(1)
+
+    actual, kinds = on_device(function, x)
+    assert torch.equal(actual, function(x)) and "Pooling" in kinds and "Transpose" not in kinds
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_any_graph_of_elementwise_operators_views_and_joins(seed, host, on_device):
+    pick = seeded(seed, host)
+    shape = 2, pick.choice([3, 8]), pick.choice([1, 70]), pick.choice([9, 40, 64, 8200])
+    shape = (*shape[:2], max(shape[2], 2000 // shape[3]) if shape[3] < 100 else 1, shape[3])
+    small = [whole(*(pick.choice([1, size]) for size in shape)) for _ in range(3)]
+    inputs, weight = (whole(*shape), whole(*shape).transpose(1, 2).contiguous(), *small), whole(512, 512)
+    operators = [
+        torch.add,
+        torch.maximum,
+        lambda x, y: (x * y).clamp(-9, 9),
+        lambda x, y: torch.where(x > 0, y, x),
+        lambda x, y: (x.bfloat16() * 3).float(),
+        lambda x, y: (x.flatten(1) - 1).view(shape),
+        lambda x, y: torch.cat([x, y], -1)[..., 5 : 5 + shape[-1]],
+        lambda x, y: torch.cat([x, y], 1).bfloat16().float()[:, ::2],
+        lambda x, y: x.amax(2, keepdim=True) - y,
+        lambda x, y: x.flip(-1) + y.floor(),
+    ]
+    steps = [(pick.choice(operators), pick.randrange(3), pick.randrange(5 + n)) for n in range(30)]
+    kept = pick.sample(range(5, 35), 4)
+
+    def function(x, swapped, *small):
+        values = [*(y.expand(shape) for y in small), swapped.transpose(1, 2), x]
+        for operator, back, other in steps:
+            values.append(operator(values[-1 - back].contiguous(), values[other]))
+        outputs = values[-1], values[-2] * values[-3].abs() + x < 2, *(values[n] for n in kept)
+        return outputs, x.flatten()[:2048].view(4, 512) @ weight
+
+    actual, kinds = on_device(function, *inputs)
+    torch.testing.assert_close(actual, function(*inputs), rtol=0, atol=0)
+    assert "Elementwise" in kinds
+
+
+@pytest.mark.parametrize("dim", [0, 1, 2])
+def test_concatenations_of_matmuls(dim, on_device):
+    x, weights = whole(3, 171, 64), whole(3, 64, 75)
+
+    def function(x):
+        return torch.cat([(x @ weight).narrow(0, 0, 3) for weight in weights], dim).bfloat16()
+
+    actual, kinds = on_device(function, x)
+    assert torch.equal(actual, function(x)) and "Concatenate" in kinds
+
+
+def test_a_copy_keeps_subnormal_numbers_and_a_total_sums_every_element(on_device):
+    x, weight = whole(96, 1024), whole(1024, 64)
+    tiny = (torch.arange(2**15, dtype=torch.int32) << 8).view(torch.float32)
+
+    def function(x, tiny):
+        return (x @ weight).abs().sum(), (x * x).sum(), tiny.neg().bfloat16()
+
+    actual, kinds = on_device(function, x.sign(), tiny)
+    torch.testing.assert_close(actual, function(x.sign(), tiny), rtol=0, atol=0)
+    assert {"ColumnSums", "Elementwise"} <= kinds
 
 
 @pytest.mark.parametrize("seed", SEEDS[3:])
@@ -350,12 +446,13 @@ def test_reductions_along_rows(columns, host, on_device):
     assert "RowReduction" in kinds
 
 
-@pytest.mark.parametrize("function", [torch.exp, torch.erf, torch.tanh, torch.sigmoid, torch.rsqrt])
-def test_functions_are_within_four_ulps(function, on_device):
+@pytest.mark.parametrize("name", "exp erf tanh sigmoid rsqrt log log1p expm1".split())
+def test_functions_are_within_four_ulps(name, on_device):
+    function = getattr(torch, name)
     x = torch.cat(
         [torch.linspace(-100, 100, 2**15), torch.logspace(-30, 1, 2**15), -torch.logspace(-30, 1, 2**15)]
     )
-    x[:4] = torch.tensor([math.nan, math.inf, -math.inf, 0])
+    x[:8] = torch.tensor([math.nan, math.inf, -math.inf, 0, 1, -1, 1 + 2**-20, 3e38])
     ones = torch.ones(2, 8)
     pairs = torch.stack([x, torch.zeros_like(x)], 1)
     actual, kinds = on_device(lambda pairs: function(pairs @ ones), pairs)

@@ -78,3 +78,16 @@ def test_operators_between_convolutions():
         return second(joined), joined.amax(2), joined.sum((0, 3)), y.permute(0, 3, 1, 2) + 1
 
     assert_matches(function, (2, 3, 12, 10), (4, 1, 10))
+
+
+def test_slices_of_a_tensor_that_was_written_in_parts():
+    def function(x):
+        y = x * 2
+        y[:, 2:5].neg_()
+        y[1:3, 6:].add_(1)
+        y[:, 4:6].mul_(3)
+        inside, outside, across = (y[:, 4:6], y[1:3, 7::2], y[2, 2:4]), y[:, :2], (y[:, 3:5], y[:2, 6:])
+        return [part + 0 for part in (*inside, outside, *across)]
+
+    x = torch.arange(40.0).view(4, 10)
+    torch.testing.assert_close(list(torch_neuronx.trace(function, x)(x)), function(x))

@@ -17,7 +17,7 @@ from localneuron.host.convolution import (
 )
 from localneuron.host.cpu_kernels.column_sums import fuse_column_sums, is_column_sum
 from localneuron.host.cpu_kernels.concatenate import rounded_before_joining, select_concatenations
-from localneuron.host.cpu_kernels.elementwise import fuse_elementwise
+from localneuron.host.cpu_kernels.elementwise import fuse_elementwise, with_explicit_copies
 from localneuron.host.cpu_kernels.fusion import fuse_attention, fuse_formulas, is_large_reduction
 from localneuron.host.cpu_kernels.selection import KernelSelector, is_candidate, is_large_pooling
 from localneuron.host.cpu_kernels.transpose import is_slow_transpose, select_transposes
@@ -84,6 +84,7 @@ def _fused(
     graph = fuse_column_sums(fuse_formulas(simplify(graph), processor), processor)
     graph = select_transposes(graph, processor, hoist.fixed_values(graph, fixed) if fixed else ())
     graph = fuse_updates(graph, processor, aliases) if aliases else graph
+    graph = with_explicit_copies(graph)
     graph = fuse_elementwise(graph, processor, left_to_xla(graph), is_in_loop)
     return select_concatenations(graph, processor, left_to_xla(graph))
 

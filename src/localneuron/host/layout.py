@@ -118,6 +118,29 @@ def _respaced(node: Node) -> Node | None:
     return ops.transpose(ops.broadcast_in_dim(x.operands[0], shape, inner), outer)
 
 
+def _without_units(node: Node) -> Node | None:
+    """Push a transpose through a broadcast or a reduction that adds or drops dimensions of size one.
+
+    An upsampling and its gradient have those between the batch and the channels.
+    """
+    x, is_sum = node.operands[0], node.op == "reduce"
+    shape, dims = (
+        (x.shape, node.attrs["dimensions"]) if is_sum else (node.shape, node.attrs["broadcast_dimensions"])
+    )
+    kept = [d for d, size in enumerate(shape) if size != 1 or (d in dims) != is_sum]
+    if len(kept) == len(shape):
+        return None
+    shape, dims = _permuted(shape, tuple(kept)), tuple(kept.index(d) for d in dims if d in kept)
+    if not is_sum:
+        spread = ops.broadcast_in_dim(x, shape, dims)
+        pushed = _respaced(spread) if spread.op == node.op else None
+        return None if pushed is None else ops.reshape(pushed, node.shape)
+    pushed = _respaced(x) if (x := ops.reshape(x, shape)).op == "reshape" else None
+    return (
+        None if pushed is None else _pushed_through(node.clone([pushed, node.operands[1]], dimensions=dims))
+    )
+
+
 def _gathered(node: Node) -> Node | None:
     """Push a transpose through a pick of whole rows or columns of images, as in an interpolation."""
     (x, indices), numbers = node.operands, node.attrs["dimension_numbers"]
@@ -152,6 +175,12 @@ def lay_out(graph: Graph) -> Graph:
             return _transposed(node.operands[0], node.attrs["permutation"])
         if node.op == "gather":
             return _gathered(node)
+        may_have_units = node.op in ("broadcast_in_dim", "reduce") and not node.is_tuple
+        if may_have_units and (pushed := _without_units(node)) is not None:
+            return pushed
+        if node.op == "reshape" and node.operands[0].op == "reshape":
+            node = ops.reshape(node.operands[0], node.shape)
+            return _respaced(node) if node.op == "reshape" else node
         if node.op in ("broadcast_in_dim", "reshape"):
             return _respaced(node)
         if node.op in ops.ELEMENTWISE and (pushed := _before_reshape(node)) is not None:

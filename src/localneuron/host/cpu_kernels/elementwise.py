@@ -10,10 +10,18 @@ from dataclasses import dataclass, field
 
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node
+from localneuron.graph.rewrite import rebuild
 from localneuron.host.cpu_kernels import views
-from localneuron.host.cpu_kernels.base import CpuKernel, ceil_div
+from localneuron.host.cpu_kernels.base import CpuKernel, ceil_div, cpu_kernel_of
 from localneuron.host.cpu_kernels.formula import Formula, VectorWriter
-from localneuron.host.cpu_kernels.fusion import Region, is_cheap, is_elementwise, merged, whole_operands
+from localneuron.host.cpu_kernels.fusion import (
+    FLOATS,
+    Region,
+    is_cheap,
+    is_elementwise,
+    merged,
+    whole_operands,
+)
 from localneuron.host.cpu_kernels.llvm import Function, Value
 from localneuron.host.cpu_kernels.vectors import Processor
 
@@ -44,6 +52,7 @@ class Elementwise(CpuKernel):
 
 
 _FEWEST_ELEMENTS, _FEWEST_ELEMENTS_IN_LOOP, _FEWEST_COLUMNS = 2**12, 2**7, 8
+_FEWEST_COPIED = 2**15
 _MOST_NODES = 28  # With three operands each, they stay within a kernel's number of buffers.
 _MOST_TRIVIAL_NODES = 2
 # XLA computes an operand of these in their own loop, and only the elements that they read.
@@ -101,6 +110,12 @@ def _groups(graph: Graph, excluded: Container[Node], fewest: int) -> list[_Group
     return groups
 
 
+def _source(x: Node) -> Node:
+    """Return what must be stored for a kernel to read `x`."""
+    view = views.view_of(x)
+    return view.stored if all(stride <= 1 for _, stride in view.along(range(x.rank))[-1:]) else x
+
+
 def _region(graph: Graph, group: _Group, stored: Container[Node]) -> Region | None:
     """Give the group the longest rows that each input has a stride for. Return None if XLA does better."""
     inputs = {x for node in group.nodes for x in node.operands}.difference(group.nodes)
@@ -108,13 +123,36 @@ def _region(graph: Graph, group: _Group, stored: Container[Node]) -> Region | No
     for x in (x for x in inputs if x.size > 1):
         ends = (view.along(range(x.rank))[-1] for view in views.choices(x))
         columns = math.gcd(columns, max((run for run, stride in ends if stride <= 1), default=size))
-    sources = [views.view_of(x).stored for y in group.nodes for x in whole_operands(y) if x in inputs]
+    sources = [_source(x) for y in group.nodes for x in whole_operands(y) if x in inputs]
     only_adds_a_pass = sum(x.op != "reshape" for x in group.nodes) <= _MOST_TRIVIAL_NODES and all(
         x.op in _FUSED_SOURCES and x not in stored for x in sources
     )
     if columns < _FEWEST_COLUMNS or only_adds_a_pass or all(x.op == "gather" for x in sources):
         return None
     return Region(graph, group.nodes[::-1], size // columns, columns)
+
+
+def _is_copy(x: Node) -> bool:
+    """Whether `x` must be copied from a stored tensor, in runs that a kernel can read."""
+    if x.op == "reshape":
+        return _is_copy(x.operands[0])
+    if x.op not in ("broadcast_in_dim", "slice", "transpose") or x.dtype not in FLOATS:
+        return False
+    if x.size < _FEWEST_COPIED:
+        return False
+    view = views.view_of(x, sliced=True)
+    run, stride = view.along(range(x.rank))[-1]
+    return stride == 1 and run >= _FEWEST_COLUMNS and view.stored.op in ("custom_call", "result")
+
+
+def with_explicit_copies(graph: Graph) -> Graph:
+    """Make each copy from one kernel to another an elementwise operator: a conversion to the same type."""
+    copies = {x for node in graph.nodes if cpu_kernel_of(node) for x in node.operands if _is_copy(x)}
+
+    def build(node: Node, operands: list[Node]) -> Node:
+        return Node("convert", [node.clone(operands)], node.type) if node in copies else node.clone(operands)
+
+    return Graph(graph.inputs, rebuild(graph, graph.inputs, build)) if copies else graph
 
 
 def fuse_elementwise(

@@ -153,7 +153,7 @@ def merged(graph: Graph, regions: Mapping[Node, Region], build: Builder) -> Grap
     return Graph(graph.inputs, [new[x] for x in graph.outputs])
 
 
-_FEWEST_ELEMENTS, _FEWEST_COLUMNS = 2**14, 16  # Of a reduction that is worth a kernel.
+_FEWEST_ELEMENTS, _FEWEST_COLUMNS = 2**14, 4  # Of a reduction that is worth a kernel.
 _MOST_STORED = 2
 
 

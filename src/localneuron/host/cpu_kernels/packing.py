@@ -44,6 +44,7 @@ class Pack(CpuKernel):
     column_stride: int
     depth: int
     depth_stride: int
+    pairs_halves: bool = False  # A word has an element from each half of the depth, and not two neighbours.
 
     @property
     def words(self) -> int:
@@ -57,7 +58,7 @@ class Pack(CpuKernel):
     def write_task(self, code: Function, buffers: Sequence[Value], task: Value, threads: int) -> int:
         batches, strips, words, lanes = self.type.shape
         # A task reads along the stored rows, as far as it can.
-        is_transposed = self.depth_stride == 1
+        is_transposed = self.depth_stride == 1 and not self.pairs_halves
         width = (
             max(1, _TASK_WORDS // (words * lanes)) if is_transposed else min(strips, _TASK_WORDS // lanes**2)
         )
@@ -83,12 +84,16 @@ class Pack(CpuKernel):
         """Load one word from each column of a strip."""
         lanes, size = self.processor.lanes, itemsize(self.stored_dtype)
         count = self.columns - column if self.columns % lanes else None
-        start = matrix + (word * (WORD // itemsize(self.dtype) * self.depth_stride) + column) * size
+        step, apart = (1, self.words) if self.pairs_halves else (WORD // itemsize(self.dtype), 1)
+        start = matrix + (word * (step * self.depth_stride) + column) * size
         if self.dtype == "f32":
             return load_part(start, self.processor.words, count)
         return (
             _halves(self.processor, start, self.stored_dtype, lanes, count)
-            | _halves(self.processor, start + self.depth_stride * size, self.stored_dtype, lanes, count) << 16
+            | _halves(
+                self.processor, start + apart * self.depth_stride * size, self.stored_dtype, lanes, count
+            )
+            << 16
         )
 
     def _along(self, line: Value, word: Value, count: int) -> Value:

@@ -308,7 +308,10 @@ class KernelSelector:
         """Compute a weight gradient as a matmul for each group, with a row for each tap and input channel."""
         x, grad = map(_narrow, node.operands)
         is_paired = self._processor.multiplies_bf16 and x.dtype == grad.dtype == "bf16" and x.shape[0] > 1
-        x, grad = (_paired_images(y) if is_paired else ops.convert(y, "f32") for y in (padded(node, x), grad))
+        x = padded(node, _paired_images(x) if is_paired else ops.convert(x, "f32"))
+        pairs_halves = is_paired and grad.shape[0] % 2 == 0  # Else the pairs are made before they are packed.
+        if not pairs_halves:
+            grad = _paired_images(grad) if is_paired else ops.convert(grad, "f32")
         dtype, groups = "bf16" if is_paired else "f32", node.attrs["batch_group_count"]
         channels, columns = node.shape[-2], node.shape[-1] // groups
         # An element is a word here.
@@ -320,9 +323,10 @@ class KernelSelector:
             )
 
         rows = axis((1, *node.shape[:-1]), (0, *node.attrs["window_strides"], 1))
-        *runs, (run, apart) = axis(grad.shape[:-1], (1, *node.attrs["rhs_dilation"]))
+        *runs, (run, apart) = axis((x.shape[0], *grad.shape[1:-1]), (1, *node.attrs["rhs_dilation"]))
         depth = grad.size // grad.shape[-1], grad.shape[-1]
-        pack = Pack(self._processor, "f32", "f32", ((groups, columns),), columns, 1, *depth)
+        stored = "bf16" if pairs_halves else "f32"
+        pack = Pack(self._processor, stored, stored, ((groups, columns),), columns, 1, *depth, pairs_halves)
         product = Matmul(
             self._processor,
             batches=groups,
@@ -343,7 +347,7 @@ class KernelSelector:
 def _paired_images(x: Node) -> Node:
     """Pack two bf16 elements into each word: one from each half of the batch."""
     half, zeros = ceil_div(x.shape[0], 2), [0] * x.rank
-    bits = ops.convert(ops.bitcast(ops.pad(x, 0, zeros, [x.shape[0] % 2, *zeros[1:]]), "ui16"), "ui32")
+    bits = ops.pad(ops.convert(ops.bitcast(x, "ui16"), "ui32"), 0, zeros, [x.shape[0] % 2, *zeros[1:]])
     return ops.slice_dim(bits, 0, 0, half) | ops.slice_dim(bits, 0, half, 2 * half) * 2**16
 
 

@@ -1,6 +1,6 @@
 """Vector code for CPU kernels: loads, stores, bf16 rounding and StableHLO's elementwise operators.
 
-Arithmetic is exact IEEE. `exponential`, `erf` and `tanh` are within 4 ULPs, as XLA's are.
+Arithmetic is exact IEEE. Exponentials, logarithms, `erf` and `tanh` are within 4 ULPs, as XLA's are.
 """
 
 import math
@@ -165,6 +165,8 @@ _ERF_ABOVE = (1.12837911, 0.190406963, 0.0527487919, 0.00376563938, 0.0002848834
 _ERF_BELOW = (1, 0.502076507, 0.114109322, 0.0149692614, 0.00116254133, 3.80917409e-05)
 _TANH_ABOVE = (1, 0.133797199, 0.00349403638, 2.05835095e-05, 1.33191076e-08)
 _TANH_BELOW = (1, 0.467130363, 0.0258710813, 0.000328309572, 7.76203478e-07)
+_ATANH = (0, *(2 / n for n in (3, 5, 7, 9)))
+_EXPM1 = tuple(1 / math.factorial(n) for n in range(1, 10))
 _LN2_HIGH = 0.693359375  # So few bits that its multiples are exact.
 _WHOLE = 1.5 * 2**23  # Adding it leaves a whole number in the lowest bits.
 
@@ -202,6 +204,32 @@ def _exponential(x: Value) -> Value:
     )
 
 
+def _log(x: Value) -> Value:
+    bits = x.cast("bitcast", "i32")
+    power = (bits - same(x, math.sqrt(0.5)).cast("bitcast", "i32")).apply("ashr", 23)
+    rest = as_floats(bits - (power << 23)).apply("fsub", same(x, 1))
+    ratio = rest.apply("fdiv", rest + same(x, 2))
+    # The series of 2 * atanh(ratio), whose first term is `rest - ratio * rest`.
+    tail = _polynomial(ratio.apply("fmul", ratio), _ATANH).apply("fsub", rest)
+    y = multiply_add(power.cast("sitofp", "float"), same(x, math.log(2)), multiply_add(ratio, tail, rest))
+    y = x.compare("fcmp olt", same(x, math.inf)).select(y, x)
+    y = x.compare("fcmp olt", same(x, 0)).select(same(x, math.nan), y)
+    return x.compare("fcmp oeq", same(x, 0)).select(same(x, -math.inf), y)
+
+
+def _log_plus_one(x: Value) -> Value:
+    """Correct the logarithm for what the sum has rounded away."""
+    total = x + same(x, 1)
+    lost = x.apply("fsub", total.apply("fsub", same(x, 1))).apply("fdiv", total)
+    y = _log(total) + lost.compare("fcmp ord", lost).select(lost, same(x, 0))
+    return x.compare("fcmp oeq", same(x, 0)).select(x, y)
+
+
+def _exponential_minus_one(x: Value) -> Value:
+    is_small = _intrinsic("fabs", x).compare("fcmp olt", same(x, 0.5))
+    return is_small.select(_polynomial(x, _EXPM1).apply("fmul", x), _exponential(x).apply("fsub", same(x, 1)))
+
+
 def _sigmoid_shaped(x: Value, above: Sequence[float], below: Sequence[float], end: float) -> Value:
     """Evaluate an odd rational function that saturates to 1 from `end` on."""
     square = x.apply("fmul", x)
@@ -221,6 +249,9 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "divide": lambda x, y: x.apply("fdiv", y),
     "erf": lambda x: _sigmoid_shaped(x, _ERF_ABOVE, _ERF_BELOW, 3.92),
     "exponential": _exponential,
+    "exponential_minus_one": _exponential_minus_one,
+    "log": _log,
+    "log_plus_one": _log_plus_one,
     "logistic": lambda x: same(x, 1).apply("fdiv", same(x, 1) + _exponential(FUNCTIONS["negate"](x))),
     "maximum": _maximum,
     "minimum": _minimum,
