@@ -107,8 +107,8 @@ class _Sliding(EpilogueKernel):
                     }
                     weights = buffers[1] + (step * (taps * self._steps * columns) + column) * WORD
                     self._add_line(totals, [[runs[n] for n in each] for each in offsets], weights, count)
-                for number, total in enumerate(totals):
-                    (sums + number * lanes * WORD).store(total.get())
+                for slot, total in enumerate(totals):
+                    (sums + slot * lanes * WORD).store(total.get())
                 for number in code.range((positions - tile * width).at_most(width)):
                     place = self.place(buffers, line * positions + tile * width + number, column, count)
                     place.finish((sums + number * (lanes * WORD)).load(self.processor.floats))

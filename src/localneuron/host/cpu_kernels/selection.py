@@ -68,9 +68,9 @@ def _unrounded(stored: Node) -> Node:
 def _packed(processor: Processor, stored: Node, batch: Axis, lines: Axis, depth: Axis) -> tuple[Node, Axis]:
     """Pack the matrices, and return them with their batch axis. A broadcast matrix is packed only once."""
     distinct = tuple(part for part in batch if part[1])
-    sizes = (n for axis in (lines, depth) for n in (views.size_of(axis), views.stride_of(axis) or 0))
+    across, along = ((views.size_of(axis), views.stride_of(axis) or 0) for axis in (lines, depth))
     source = _unrounded(stored)
-    pack = Pack(processor, source.dtype, stored.dtype, distinct, *sizes)
+    pack = Pack(processor, source.dtype, stored.dtype, distinct, *across, *along)
     counts = [size if stride else 1 for size, stride in batch]
     axis = tuple(
         (size, math.prod(counts[n + 1 :]) if stride else 0) for n, (size, stride) in enumerate(batch)
@@ -278,12 +278,15 @@ class KernelSelector:
             attrs.get(name, ones) for name in ("window_dimensions", "window_strides", "window_dilations")
         )
         border = int(np.float32(ops.splat_value(start)).view(np.uint32))
-        spatial = (tuple(values[1:-1]) for values in (node.shape, *steps, low, spreads))
+        positions, kernel, strides, dilations, padding, spreads = (
+            tuple(values[1:-1]) for values in (node.shape, *steps, low, spreads)
+        )
+        sizes = x.shape[1:-1], x.shape[-1], positions, kernel
         pooling = Pooling(
             self._processor,
             rows=node.size // node.shape[-1],
             formula=Formula(node.shape[-1]),
-            inputs=replace(Windows(x.shape[1:-1], x.shape[-1], *spatial), border=border),
+            inputs=Windows(*sizes, strides, dilations, padding, spreads, border),
             input_dtype=(x := _narrow(x)).dtype,
             combiner=attrs["combiner"],
         )
