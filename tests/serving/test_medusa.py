@@ -55,7 +55,8 @@ def test_the_device_may_choose_the_tokens(with_heads):
     model = NeuronLlamaForCausalLM(folder, config_of(folder, **settings))
     model.to_cpu()
     assert torch.equal(generate(model, assistant_model=model), greedy(reference))
-    assert torch.equal(generate(model), greedy(reference))
+    with pytest.raises(ValueError, match="assistant_model=model"):
+        generate(model)
 
 
 def test_inference_demo_reads_the_tree(with_heads, tmp_path, capsys):

@@ -12,9 +12,10 @@ from localneuron.device import ledger
 from localneuron.simulations import current_simulation
 from neuronx_distributed_inference.models.config import NeuronConfig
 from neuronx_distributed_inference.models.llama.modeling_llama import NeuronLlamaForCausalLM
+from neuronx_distributed_inference.models.mixtral.modeling_mixtral import NeuronMixtralForCausalLM
 from neuronx_distributed_inference.modules.checkpoint import load_state_dict, save_state_dict_safetensors
 from neuronx_distributed_inference.modules.lora_serving import LoraServingConfig
-from serving.llm import PROMPT, config_of, generate, greedy, served
+from serving.llm import PROMPT, config_of, generate, greedy, on_cpu, served
 from support import ROOT, relative_error
 
 GOLDEN = ROOT / "tests" / "golden" / "nxd_inference_1"
@@ -239,3 +240,16 @@ def test_compiling_over_another_model_replaces_its_shards_and_keeps_its_own(chec
     before = shard.stat().st_ino
     NeuronLlamaForCausalLM(second, config_of(second, **settings)).compile(tmp_path)
     assert shard.stat().st_ino == before
+
+
+def test_a_mixtures_adapter_may_have_ranks_and_layers_beyond_the_configs(checkpoint, tmp_path):
+    reference, folder = checkpoint("mixtral")
+    keywords = {"target_modules": ["q_proj", "o_proj"], "rank_pattern": {"o_proj": 6}}
+    adapted = peft.get_peft_model(
+        copy.deepcopy(reference), peft.LoraConfig(r=2, init_lora_weights=False, **keywords)
+    )
+    adapted.save_pretrained(tmp_path)
+    config = LoraServingConfig(lora_ckpt_paths={"a": tmp_path}, max_lora_rank=2, target_modules=["q_proj"])
+    found = on_cpu(folder, NeuronMixtralForCausalLM, lora_config=config)(PROMPT).logits
+    exact, plain = (relative_error(found, each(PROMPT).logits[:, -1:]) for each in (adapted, reference))
+    assert exact < 1e-4 < plain

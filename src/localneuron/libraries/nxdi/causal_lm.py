@@ -102,7 +102,7 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
                 wrapper.FUSED_SPECULATION_MODEL_TAG, settings.spec_batch_size, 1
             )
             return
-        if settings.trace_tokengen_model or settings.is_chunked_prefill:
+        if (settings.trace_tokengen_model or settings.is_chunked_prefill) and not settings.is_medusa:
             self.enable_token_generation()
         if settings.speculation_length:
             self.enable_speculation()
@@ -327,9 +327,10 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
         if not found:
             compiled = [model.neuron_config.n_active_tokens for model in self.models[1:]]
             cause = f"they continue each sequence by {tokens} tokens, and it was compiled for {compiled}"
-            raise invalid_inputs(
-                cause, "A prompt starts at position 0. See trace_tokengen_model and speculation_length."
-            )
+            fix = "A prompt starts at position 0. See trace_tokengen_model and speculation_length."
+            if self.neuron_config.is_medusa:
+                fix = "Medusa has no graph for single tokens. Call generate(..., assistant_model=model)."
+            raise invalid_inputs(cause, fix)
         return found[0]
 
     def _rows(self, seq_ids: Tensor | None, count: int) -> Tensor:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from localneuron import differences
+from localneuron.device.simulation import Simulation
 from localneuron.errors import DeviceError
 from localneuron.libraries import options
 from localneuron.simulations import current_simulation
@@ -74,6 +75,13 @@ _EXPERTS_UNBUILT = differences.NotBuilt(
 )
 
 
+class _Noted(set[str]):
+    """The options that have had their note. A config is checked each time that it is built or compiled."""
+
+    def __init__(self, _: Simulation) -> None:
+        super().__init__()
+
+
 def check_features(config: Any) -> None:
     """Refuse what the real library or localneuron cannot run, and note what would change only the speed."""
     values = vars(config)
@@ -97,5 +105,8 @@ def check_features(config: Any) -> None:
     options.note_set(_PREFIX, cp_degree=config.cp_degree > 1 and has_prefix)
     of_lora = {"lora_memory_transpose": True, "lora_shard_linear_layer": False}
     adapted = options.changed(vars(config.lora_config), of_lora) if config.lora_config else []
+    noted = current_simulation().cache(_Noted)
     for name in (*options.changed(values, TUNING), *adapted):
-        TUNED.note(name)
+        if name not in noted:
+            noted.add(name)
+            TUNED.note(name)

@@ -119,8 +119,7 @@ class InferenceConfig:
         return json.dumps(table, default=_plain, indent=2, sort_keys=True)
 
     def to_json_file(self, json_file: FilePath) -> None:
-        with files.atomic_write(json_file) as file:
-            file.write(f"{self.to_json_string()}\n".encode())
+        files.write_text(json_file, f"{self.to_json_string()}\n")
 
     def save(self, model_path: FilePath) -> None:
         self.to_json_file(files.make_folder(model_path) / FILE)

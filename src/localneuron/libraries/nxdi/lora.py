@@ -14,27 +14,28 @@ from localneuron import differences, files
 from localneuron.errors import DeviceValueError, InputError
 from localneuron.libraries import extras
 from localneuron.libraries.decoder import projection
-from localneuron.libraries.nxdi.neuron_config import LoraServingConfig, invalid
+from localneuron.libraries.nxdi.neuron_config import LoraServingConfig
 from localneuron.libraries.sharded import checkpoints
 
 _FACTOR = re.compile(r"(?:base_model\.|model\.|module\.)*(.+)\.(lora_[AB])(?:\.\w+)?\.weight")
 _WEIGHT_FILES = "adapter_model.safetensors", "adapter_model.bin", "adapter_model.pt"
 _UNBUILT = """
-    alora_invocation_tokens alpha_pattern layer_replication lora_bias modules_to_save rank_pattern
+    alora_invocation_tokens alpha_pattern layer_replication lora_bias modules_to_save
     target_parameters trainable_token_indices use_dora use_qalora
 """.split()
 _DEFAULT_TARGETS = ["q_proj", "k_proj", "v_proj"]
 
 _OTHER_KINDS = differences.NotBuilt(
-    "Serving a LoRA adapter that has DoRA, biases, embeddings, `modules_to_save`, or a rank for each layer",
-    "An adapter is served as two matrices of one rank for each projection. Merge another kind into the "
+    "Serving a LoRA adapter that has DoRA, biases, embeddings, `modules_to_save` or `alpha_pattern`",
+    "An adapter is served as two matrices for each projection. Merge another kind into the "
     "checkpoint, with PEFT's `merge_and_unload`.",
 )
 
 
 class _Adapter(NamedTuple):
-    rank: int
-    scaling: float
+    rank: int  # The highest of its layers'.
+    alpha: float
+    is_stabilized: bool  # rsLoRA divides `alpha` by the square root of a layer's rank.
     targets: list[str]
 
 
@@ -52,20 +53,21 @@ def _adapter(path: str) -> _Adapter:
     rank = table.get("r", table.get("lora_rank"))
     alpha = table.get("lora_alpha")
     targets = table.get("target_modules")
+    pattern = table.get("rank_pattern")
+    ranks = [rank, *(pattern.values() if isinstance(pattern, Mapping) else ())]
     if (
-        type(rank) is not int
-        or not 1 <= rank <= 2**16
+        not all(type(each) is int and 1 <= each <= 2**16 for each in ranks)
         or not isinstance(alpha, int | float)
         or not math.isfinite(alpha)
     ):
-        cause = f"its r, {rank!r:.80}, must be a whole number, and its lora_alpha, {alpha!r:.80}, a number"
+        cause = f"its r, {ranks!r:.80}, must be whole numbers, and its lora_alpha, {alpha!r:.80}, a number"
         raise InputError(f"Invalid LoRA adapter: {path}", cause=cause)
     if unbuilt := [name for name in _UNBUILT if table.get(name)] + ["bias"] * (
         table.get("bias", "none") != "none"
     ):
         raise _OTHER_KINDS.error(f"A LoRA adapter with {unbuilt[0]} is not built", cause=f"{path} has it")
     named = targets if isinstance(targets, list) else re.findall(r"\w+_proj", str(targets))
-    return _Adapter(rank, alpha / (math.sqrt(rank) if table.get("use_rslora") else rank), named)
+    return _Adapter(max(ranks), alpha, bool(table.get("use_rslora")), named)
 
 
 def _paths(config: LoraServingConfig) -> dict[str, str]:
@@ -73,12 +75,14 @@ def _paths(config: LoraServingConfig) -> dict[str, str]:
 
 
 def complete(config: LoraServingConfig) -> None:
-    """Take the rank and the layers from the checkpoints, where the config does not give them."""
-    if config.max_lora_rank is None or config.target_modules is None:
-        adapters = list(map(_adapter, _paths(config).values()))
-        config.max_lora_rank = config.max_lora_rank or max((each.rank for each in adapters), default=16)
-        targets = sorted({target for each in adapters for target in each.targets})
-        config.target_modules = config.target_modules or targets or _DEFAULT_TARGETS
+    """Take the rank and the layers from the checkpoints, where the config's do not cover them."""
+    is_given = config.max_lora_rank is not None and config.target_modules is not None
+    # A model that has both, and sharded weights, loads without the checkpoints.
+    adapters = [_adapter(path) for path in _paths(config).values() if not is_given or Path(path).exists()]
+    config.max_lora_rank = max([config.max_lora_rank or 0, *(each.rank for each in adapters)]) or 16
+    targets = {target for each in adapters for target in each.targets}
+    if not (config.target_modules and targets <= set(config.target_modules)):
+        config.target_modules = sorted(targets) or _DEFAULT_TARGETS
 
 
 def add_adapters(model: nn.Module, config: LoraServingConfig) -> None:
@@ -116,15 +120,15 @@ def add_weights(state: dict[str, Tensor], config: LoraServingConfig) -> None:
             state[f"{layer}.lora_B"] = torch.zeros(count, weight.shape[0], rank)
     for index, path in enumerate(_paths(config).values()):
         adapter = _adapter(path)
-        if adapter.rank > rank:
-            raise invalid(f"the adapter {path} has rank {adapter.rank}, and max_lora_rank is {rank}")
         for key, factor in _factors(path).items():
-            is_first = key.endswith("A")
-            place = state[key][index].narrow(int(not is_first), 0, adapter.rank) if key in state else None
+            dim = int(is_second := key.endswith("B"))
+            own = min(factor.shape[dim], rank) if factor.dim() == 2 else 0
+            place = state[key][index].narrow(dim, 0, own) if key in state and own else None
             if place is None or place.shape != factor.shape:
                 cause = f"the model has no place for its {key} of shape {list(factor.shape)}"
                 raise InputError(f"The LoRA adapter {path} does not fit the model", cause=cause)
-            place.copy_(factor if is_first else factor.float() * adapter.scaling)
+            scaling = adapter.alpha / (math.sqrt(own) if adapter.is_stabilized else own)
+            place.copy_(factor.float() * scaling if is_second else factor)
 
 
 def indices_of(

@@ -9,7 +9,6 @@ from torch.nn import functional
 from localneuron.libraries.decoder.config import DecoderConfig
 from localneuron.libraries.decoder.layout import Layout
 from localneuron.libraries.decoder.model import Layer
-from localneuron.libraries.nxd.layers import ParallelEmbedding
 from localneuron.libraries.nxdi.mllama.config import encoder_sizes, tile_tokens
 
 _TILE_MULTIPLE = 8  # A tile's tokens are padded to it, and the padding takes part in attention.
@@ -19,10 +18,10 @@ def new_gate() -> nn.Parameter:
     return nn.Parameter(torch.empty(1))
 
 
-def _table(vision: Any, width: int, layout: Layout) -> ParallelEmbedding:
-    """Make a table with a row for each aspect ratio, and `width` columns for each tile."""
-    rows, columns = len(vision.supported_aspect_ratios) + 1, vision.max_num_tiles * width
-    return ParallelEmbedding(rows, columns, dtype=layout.dtype, shard_across_embedding=True, pad=True)
+def _table(vision: Any, width: int, layout: Layout) -> nn.Embedding:
+    """Make a table with a row for each aspect ratio, and `width` columns for each tile. Every core has it."""
+    rows = len(vision.supported_aspect_ratios) + 1
+    return nn.Embedding(rows, vision.max_num_tiles * width, dtype=layout.dtype)
 
 
 class TileEmbedding(nn.Module):
