@@ -105,7 +105,7 @@ def test_a_llama_matches_single_process_training_resumes_and_converts(workplace,
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("kind", ["bf16SR", "mixed_precision", "mixed_precisionSR"])
+@pytest.mark.parametrize("kind", ["bf16SR", "mixed_precision", "mixed_precisionSR", "autocast"])
 def test_each_precision_trains_in_bf16(workplace, kind):
     convert("from", "start", "sharded")
     output = train(PRETRAINED, f"precision.type={kind}", "model.optim.name=adamw_fp32OptState")
@@ -219,7 +219,12 @@ def test_fine_tuning_an_adapter_learns_only_the_answers(workplace):
     save_tokenizer()
     Path("train.jsonl").write_text((json.dumps({"input": "1 2", "output": "3"}) + "\n") * 16)
     convert("from", "start", "sharded", "--tp_size=2")
-    sft = "sft.packing=True", "peft.lora_dropout=0", "peft.target_modules=[qkv_proj,down_proj]"
+    sft = (
+        "sft.packing=True",
+        "peft.lora_dropout=0",
+        "peft.load_lora_from_ckpt=False",
+        "peft.target_modules=[qkv_proj,down_proj]",
+    )
     overrides = (
         "trainer.devices=2",
         "distributed_strategy.tensor_model_parallel_size=2",
@@ -463,7 +468,7 @@ def test_a_dry_check_needs_no_weights_and_no_data(workplace):
         ("trainer.max_step=3", "Did you mean max_steps?"),
         ("distributed_strategy.tensor=2", "Legal: context_parallel_size"),
         ("precision.type=bf16", "mixed_precisionSR"),
-        ("precision.type=autocast", "Autocast is not supported"),
+        ("precision.type=autocast model.moe.capacity_factor=1", "Autocast is not supported"),
         ("data.micro_batch_size=two", "must be a whole number"),
         ("data.micro_batch_size=3", "need a multiple of 3"),
         ("data.global_batch_size=16", "the data has 8 samples"),

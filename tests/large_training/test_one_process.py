@@ -193,6 +193,45 @@ def test_novograd_normalises_each_tensors_gradient():
     assert weight.tolist() == pytest.approx([1 - 0.6 - 0.3, 1 - 0.8 - 0.4 - 325**0.5 / 10])
 
 
+def test_a_subclass_converts_a_model_with_other_names(tmp_path):
+    """As NxD's example for DBRX does."""
+
+    class Converter(checkpoint_converter.CheckpointConverterBase):
+        layer_name_pattern = r"^(transformer\.blocks\.\d+)"
+
+        def pre_process_full_state_before_tp_conversion(self, state_dict, args):
+            return {
+                key.replace("w2", "expert_mlps.mlp_op.down_proj.weight"): x for key, x in state_dict.items()
+            }
+
+        def post_process_full_state_after_tp_conversion(self, state_dict, args):
+            return {
+                key.replace("expert_mlps.mlp_op.down_proj.weight", "w2"): x for key, x in state_dict.items()
+            }
+
+    sizes = {"d_model": 4, "n_heads": 2, "n_layers": 2, "vocab_size": 6, "attn_config": {"kv_n_heads": 2}}
+    (tmp_path / "config.json").write_text(
+        json.dumps({"model_type": "dbrx", "ffn_config": {"ffn_hidden_size": 8}} | sizes)
+    )
+    whole = {f"transformer.blocks.{i}.w2": torch.randn(4, 8, 4) for i in (0, 1)} | {
+        "transformer.wte.weight": torch.randn(6, 4)
+    }
+    torch.save(whole, tmp_path / "whole")
+    for way, source, target in (("from", "whole", "parts"), ("to", "parts", "again")):
+        words = f"--convert_{way}_full_state --tp_size=2 --pp_size=2 --ep_size=2".split()
+        folders = [
+            f"--input_dir={tmp_path / source}",
+            f"--output_dir={tmp_path / target}",
+            f"--config={tmp_path}",
+        ]
+        Converter().run(Converter().get_arg_parser().parse_args(words + folders))
+    own = torch.load(tmp_path / "parts/model/dp_rank_00_ep_rank_01_tp_rank_01_pp_rank_00.pt")
+    assert_close(
+        list(own.values()), [whole["transformer.blocks.0.w2"][2:, 4:], whole["transformer.wte.weight"][3:]]
+    )
+    assert_close(torch.load(tmp_path / "again/checkpoint.pt"), whole)
+
+
 def test_adamw_keeps_fp32_moments_for_bf16_weights():
     ours, theirs = nn.Parameter(torch.ones(3, dtype=torch.bfloat16)), nn.Parameter(torch.ones(3))
     optimizer, oracle = AdamW_FP32OptimParams([ours], 0.1), torch.optim.Adam([theirs], 0.1, eps=1e-6)

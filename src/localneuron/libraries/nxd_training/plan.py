@@ -19,6 +19,7 @@ from localneuron.libraries.nxd_training import optimization
 from localneuron.libraries.nxd_training.checkpoint_converter import Sharding
 from localneuron.libraries.nxd_training.config import Config, invalid
 from localneuron.libraries.nxd_training.mixture import Mixture, mixture_of
+from localneuron.libraries.options import refuse_set
 
 _DROPOUTS = "hidden_dropout", "attention_dropout", "ffn_dropout"
 # Whether each has bf16 weights, fp32 master weights, fp32 sums of gradients, and stochastic rounding.
@@ -48,6 +49,15 @@ _MEGATRON_OPTIONS = differences.Refusal(
     "real library",
     fix="Set it to False.",
     raises=DeviceAssertionError,
+)
+_AUTOCAST = differences.Refusal(
+    "NxD Training supports `precision.type: autocast` only for Hugging Face's Llama.",
+    "manual",
+    fix="Use mixed_precision.",
+)
+_MERGED_SHARDS = differences.NotBuilt(
+    "`peft.merge_sharded_lora` of NxD Training",
+    "An adapter is saved in each rank's file. The checkpoint converter merges it into the whole model.",
 )
 _SPLIT_ANSWERS = differences.DeviceFault(
     "With context parallelism, NxD Training's DPO and ORPO take each rank's part of an answer for the whole. "
@@ -99,7 +109,7 @@ class Plan:
     def environment(self) -> dict[str, str]:
         config = self.config
         flags = config.compiler_flags
-        if config.precision.type == "fp32":
+        if config.precision.type in ("fp32", "autocast"):
             flags = flags or shlex.join(settings.CC_FLAGS.get())
             flags = flags if "--auto-cast" in flags else f"{flags} --auto-cast=none".strip()
         values = {
@@ -220,13 +230,14 @@ def _from_megatron(config: Config) -> DecoderConfig:
     )
 
 
-def _precision(precision: Config) -> tuple[bool, ...]:
-    if precision.type == "autocast":
-        raise DeviceError(
-            "Autocast is not supported in this release",
-            cause="precision.type is autocast",
-            fix="Use mixed_precision.",
-        )
+def _precision(config: Config) -> tuple[bool, ...]:
+    precision, is_sharded = config.precision, config.distributed_strategy.zero1
+    if precision.type == "autocast":  # The weights are in bf16 already, so only ZeRO-1 holds more.
+        if config.model_source != "hf" or config.model.moe:
+            raise _AUTOCAST.error(
+                "Autocast is not supported in this release", cause="the model is no hf Llama"
+            )
+        return True, is_sharded, is_sharded, False
     is_narrow = precision.xla_use_bf16 or precision.xla_downcast_bf16
     manual = (
         is_narrow,
@@ -254,6 +265,8 @@ def _replicas(config: Config, workers: int) -> int:
 
 
 def _check_alignment(plan: Plan) -> None:
+    if plan.peft:
+        refuse_set(_MERGED_SHARDS, "peft", merge_sharded_lora=plan.peft.merge_sharded_lora)
     if not (pairs := plan.dpo or plan.orpo):
         return
     path = f"model_alignment_strategy.{'dpo' if plan.dpo else 'orpo'}"
@@ -296,7 +309,7 @@ def make(config: Config, workers: int) -> Plan:
     if config.trainer.max_steps < 0 and config.trainer.max_epochs < 0:
         raise invalid("trainer.max_steps", "neither it nor max_epochs ends the training")
     decoder = _from_hugging_face(config.model) if config.model_source == "hf" else _from_megatron(config)
-    is_narrow, *switches = _precision(config.precision)
+    is_narrow, *switches = _precision(config)
     names = "sft", "peft", "dpo", "orpo"
     chosen = {name: getattr(strategies[0], name) or getattr(strategies[1], name) for name in names}
     dtype = torch.bfloat16 if is_narrow else torch.float32

@@ -61,7 +61,8 @@ _ALIGNMENT = {
         "lora_alpha": Key(float, 32, 0),
         "lora_dropout": Key(float, 0.05, 0),
         "lora_bias": Key(("none", "all", "lora_only"), "none"),
-        "lora_verbose": _OFF,
+        **dict.fromkeys("lora_verbose load_lora_from_ckpt merge_lora merge_sharded_lora".split(), _OFF),
+        **dict.fromkeys(("save_lora_base", "save_lora_config_adapter"), _ON),
         "target_modules": Key(list, ["qkv_proj"]),
     },
 }

@@ -33,7 +33,9 @@ def _adapter(peft: Any) -> LoraConfig | None:
     if peft is None:
         return None
     options = vars(peft).copy()
-    return LoraConfig(bias=options.pop("lora_bias"), save_lora_base=True, **options)
+    # `resume_from_checkpoint` loads an adapter wherever it finds one.
+    del options["load_lora_from_ckpt"], options["merge_sharded_lora"]
+    return LoraConfig(bias=options.pop("lora_bias"), **options)
 
 
 def _nxd_config(plan: Plan) -> dict[str, Any]:

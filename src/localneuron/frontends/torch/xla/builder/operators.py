@@ -281,7 +281,7 @@ def _iota(shape: Any, iota_dimension: int) -> Node:
 def _set_dimension_size(x: Node, size: Node, dimension: int) -> Node:
     if ops.splat_value(size) != x.shape[dimension]:
         cause = "every graph has fixed shapes"
-        raise shapes.DYNAMIC_SHAPES.error("set_dimension_size is not built", cause=cause)
+        raise shapes.DYNAMIC_SHAPES.error("The compiler does not support set_dimension_size", cause=cause)
     return x
 
 

@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from localneuron import differences
+from localneuron.frontends.torch.xla.refusals import DeviceNotImplementedError
 from localneuron.graph.types import TensorType
 
-DYNAMIC_SHAPES = differences.NotBuilt(
-    "Dynamic dimensions in `xla_builder`",
-    "Every graph has fixed shapes.",
+DYNAMIC_SHAPES = differences.Refusal(
+    "Dynamic dimensions in `xla_builder`, since the compiler takes only fixed shapes.",
+    "manual",
+    fix="Keep the shape fixed, and mask the values.",
+    raises=DeviceNotImplementedError,
 )
 
 
@@ -92,7 +95,9 @@ def described(type: TensorType) -> dict[str, Any]:
 
 def tensor_type(description: dict[str, Any]) -> TensorType:
     if any(description.get("dynamic_dimensions", ())):
-        raise DYNAMIC_SHAPES.error("Dynamic dimensions are not built", cause="every graph has fixed shapes")
+        raise DYNAMIC_SHAPES.error(
+            "The compiler does not support dynamic dimensions", cause="every graph has fixed shapes"
+        )
     return TensorType(tuple(description["sizes"]), ELEMENT_TYPES[description["type"]])
 
 

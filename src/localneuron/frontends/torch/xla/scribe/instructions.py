@@ -13,6 +13,7 @@ from localneuron.frontends.torch.lowerings import random
 from localneuron.frontends.torch.xla.builder import computations, operators, shapes
 from localneuron.frontends.torch.xla.builder.computations import Computation, Value, flattened, mapped
 from localneuron.frontends.torch.xla.builder.operators import OPERATORS
+from localneuron.frontends.torch.xla.refusals import DeviceNotImplementedError
 from localneuron.frontends.torch.xla.scribe import collectives, custom_calls
 from localneuron.graph import foreign, mlir, ops, printer, reader, rewrite
 from localneuron.graph.attributes import ConvDims, DotDims, GatherDims, Raw, ScatterDims
@@ -24,15 +25,21 @@ Ints = Sequence[int]
 Fields = Mapping[str, Any]  # A protobuf message, written as a dict.
 
 _UNBUILT = differences.NotBuilt(
-    "In `xla_hlo_call`: tokens and transfers, complex numbers, dynamic sizes, `Cholesky`, `Fft`, `Fusion`, "
-    "`RngBitGenerator`, `ReplicaId`, `PartitionId`, `BatchNormGrad` and asynchronous instructions",
-    "Hand-written HLO has no mapping of these to the graph's operators.",
+    "In `xla_hlo_call`: tokens and transfers, complex numbers, `Cholesky`, `Fusion`, `RngBitGenerator`, "
+    "`ReplicaId`, `PartitionId`, `BatchNormGrad` and asynchronous instructions",
+    "Hand-written HLO has no mapping of these to the graph's operators. Write that part in PyTorch.",
+)
+_UNSUPPORTED = differences.Refusal(
+    "In `xla_hlo_call`: `Fft`, `DynamicReshape` and `SetDimensionSize`. The compiler has no Fourier "
+    "transform, and takes only fixed shapes.",
+    "manual",
+    raises=DeviceNotImplementedError,
 )
 _UNBUILT_NAMES = """
 AddDependency AfterAll AllGatherDone AllGatherStart AllReduceDone AllReduceStart AsyncDone AsyncStart
 BatchNormGrad Bitcast Cholesky CollectivePermuteDone CollectivePermuteStart Complex CopyDone CopyStart Domain
-DynamicReshape Fft Fusion Imag Infeed Outfeed PartitionId Real Recv RecvDone ReplicaId RngBitGenerator
-RngGetAndUpdateState Send SendDone SetDimensionSize StochasticConvert
+Fusion Imag Infeed Outfeed PartitionId Real Recv RecvDone ReplicaId RngBitGenerator
+RngGetAndUpdateState Send SendDone StochasticConvert
 """.split()
 differences.Matched(
     "HLO's `Rng` draws anew at each call of a traced model, where PyTorch's random operators repeat."
@@ -401,6 +408,10 @@ def build(name: str, out: Type, operands: Value, options: Fields) -> Value:
         result = _pure(name, out, operands, options)
     elif name in _DIRECT:
         result = _DIRECT[name](out, *operands, **options)
+    elif name in ("Fft", "DynamicReshape", "SetDimensionSize"):
+        raise _UNSUPPORTED.error(
+            f"The compiler does not support {name}", cause="it is not among its operators"
+        )
     elif name in _UNBUILT_NAMES:
         raise _UNBUILT.error(
             f"The HLO instruction {name} is not built", cause="the graph has no such operator"
