@@ -10,16 +10,19 @@ from support import relative_error
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("is_transposed", [False, True])
-def test_values_and_gradients_in_either_layout(is_transposed):
+@pytest.mark.parametrize(
+    ("is_transposed", "keys", "causal"),
+    [(False, 2048, True), (True, 2048, True), (True, 4096, False), (True, 4096, True)],
+)
+def test_values_and_gradients_in_either_layout(is_transposed, keys, causal):
     torch.manual_seed(0)
-    *inputs, weights = torch.randn(4, 1, 2, 2048, 8)
+    *inputs, weights = (torch.randn(1, 2, tokens, 8) for tokens in (2048, keys, keys, 2048))
     on_cpu = [x.clone().requires_grad_() for x in inputs]
-    expected = scaled_dot_product_attention(*on_cpu, is_causal=True)
+    expected = scaled_dot_product_attention(*on_cpu, is_causal=causal)
     expected.backward(weights)
     leaves = [x.to(xm.xla_device()).requires_grad_() for x in inputs]
     actual = nki_flash_attn_func(
-        *(x.mT if is_transposed else x for x in leaves), transpose_nki_inputs=is_transposed
+        *(x.mT if is_transposed else x for x in leaves), causal=causal, transpose_nki_inputs=is_transposed
     )
     actual.backward(weights.to(actual.device))
     xm.mark_step()

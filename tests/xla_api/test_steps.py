@@ -195,6 +195,8 @@ def test_bad_loader_arguments_are_named():
         pl.ParallelLoader([], ["cpu"])
     with pytest.raises(NotImplementedError, match="SPMD"):
         pl.ParallelLoader([], ["xla"], input_sharding=object())
+    with pytest.raises(NotImplementedError, match="SPMD"):
+        xm.send_cpu_data_to_device([torch.ones(1)], "xla", input_sharding=object())
 
 
 def test_a_loader_has_no_dataset_until_a_library_gives_it_one():

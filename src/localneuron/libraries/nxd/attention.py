@@ -27,10 +27,6 @@ _FEWER_HEADS = differences.PossibleRefusal(
     "The backward kernels of flash and ring attention may need as many key-value heads as query heads.",
     fix="Repeat the key-value heads to match the queries'.",
 )
-_UNEQUAL = differences.NotBuilt(
-    "Flash and ring attention whose keys differ from the queries in length or size",
-    "Only self-attention is built, whose queries and keys have one shape.",
-)
 
 
 def with_all_heads(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -41,8 +37,6 @@ def with_all_heads(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
             "Invalid inputs for attention",
             cause=f"{shapes}, and need 4 dimensions, one batch, and heads that divide",
         )
-    if q.shape[2:] != k.shape[2:]:
-        raise _UNEQUAL.error("This attention is not built", cause=shapes)
     if (copies := q.shape[1] // k.shape[1]) == 1:
         return k, v
     if k.requires_grad:
@@ -53,8 +47,9 @@ def with_all_heads(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
 _BLOCK = 2048  # The number of queries whose scores are in memory at once.
 
 _UNBUILT_RING = differences.NotBuilt(
-    "`nki_ring_attn_func` without `mixed_precision`, or with another rank's `rank_id`",
-    "It always accumulates in fp32, and takes each rank's place from the parallel state.",
+    "`nki_ring_attn_func` without `mixed_precision`, with another rank's `rank_id`, or with keys of another "
+    "shape than the queries'",
+    "It is self-attention, always accumulates in fp32, and takes each rank's place from the parallel state.",
 )
 differences.Harmless(
     "Ring attention gathers all keys and values, and predictions follow that. Its dropout draws from the "
@@ -82,6 +77,10 @@ def nki_ring_attn_func(
 ) -> Tensor:
     """Attend over the whole context, on [batch, heads, tokens, size]. Keys and values are all-gathered."""
     k, v = with_all_heads(q, k, v)
+    if q.shape != k.shape:
+        raise _UNBUILT_RING.error(
+            "This ring attention is not built", cause="q and k differ in length or size"
+        )
     if q.shape[2] % RING_TILE:
         SEQUENCE.refuse(
             f"Only support sequence as multiples of 1K, got {q.shape[2]}",

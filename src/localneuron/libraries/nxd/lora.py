@@ -105,8 +105,10 @@ def _factors(base: Any, rank: int, init: Any) -> tuple[nn.Module, nn.Module]:
     if _is_conv_1d(base):
         return whole(weight.shape[0], rank, init), whole(rank, weight.shape[1], zeros)
     if isinstance(base, nn.Conv2d):
-        window: Any = base.kernel_size, base.stride, base.padding, base.dilation
-        down = nn.Conv2d(base.in_channels, rank, *window, bias=False, padding_mode=base.padding_mode, **place)
+        window = {
+            name: getattr(base, name) for name in "kernel_size stride padding dilation padding_mode".split()
+        }
+        down = nn.Conv2d(base.in_channels, rank, bias=False, **window, **place)
         up = nn.Conv2d(rank, base.out_channels, 1, bias=False, **place)
         init(down.weight), zeros(up.weight)
         return down, up

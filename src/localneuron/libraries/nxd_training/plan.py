@@ -309,13 +309,15 @@ def make(config: Config, workers: int) -> Plan:
     if config.trainer.max_steps < 0 and config.trainer.max_epochs < 0:
         raise invalid("trainer.max_steps", "neither it nor max_epochs ends the training")
     decoder = _from_hugging_face(config.model) if config.model_source == "hf" else _from_megatron(config)
-    is_narrow, *switches = _precision(config)
+    is_narrow, has_masters, sums_in_fp32, rounds = _precision(config)
     names = "sft", "peft", "dpo", "orpo"
     chosen = {name: getattr(strategies[0], name) or getattr(strategies[1], name) for name in names}
     dtype = torch.bfloat16 if is_narrow else torch.float32
     replicas = _replicas(config, workers)
     chosen["mixture"] = mixture_of(config, decoder, replicas)
-    plan = Plan(config, replace(decoder, experts=0), replicas, dtype, *switches, **chosen)
+    plan = Plan(
+        config, replace(decoder, experts=0), replicas, dtype, has_masters, sums_in_fp32, rounds, **chosen
+    )
     _check_alignment(plan)
     degree = strategy.tensor_model_parallel_size
     copies = strategy.kv_replicator if config.model.qkv_linear else 1

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from localneuron import differences
-from localneuron.frontends.torch.xla import devices, nested, steps, unbuilt
+from localneuron.frontends.torch.xla import devices, nested, steps, unsupported
 
 differences.Matched(
     "The loaders, `xm.send_cpu_data_to_device` and `xm.mesh_reduce` turn tuples into lists and every "
@@ -47,7 +47,7 @@ def to_device(data: Any, device: devices.Device) -> Any:
 def send_cpu_data_to_device(datas: Any, device: devices.Device, input_sharding: Any = None) -> Any:
     """Move the CPU tensors in `datas` to the device. A bare tensor is returned in a list."""
     if input_sharding is not None:
-        unbuilt.ShardingSpec()
+        unsupported.refuse_spmd("input_sharding")
     return nested.replace(
         [datas] if type(datas) is Tensor else datas,
         lambda value: type(value) is Tensor and value.is_cpu,
