@@ -293,3 +293,12 @@ def test_padded_labels_add_nothing_to_a_multilabel_loss(reduction):
 
     with pytest.warns(DeviceWarning, match="padded labels"):
         same(compiled(loss)(*on_device(x, labels)), loss(x, labels))
+
+
+def test_eager_operators_follow_a_tensor_that_a_graph_has_moved():
+    x = torch.ones(2**17, device="neuron")
+    update = compiled(lambda x: x.mul_(2))
+    for expected in (3, 7, 15):
+        x.sum(), x.sum()  # The second call takes the quick way.
+        update(x)
+        assert x.add_(1).mean().item() == expected

@@ -21,6 +21,7 @@ _CPU_KEYS = torch.DispatchKeySet(torch.DispatchKey.CPU)
 _SET = private.aten.set_.source_Storage_storage_offset._handle.redispatch_boxed
 _storage_at = _C._construct_storage_from_data_pointer
 _SMALLEST_MAPPING = 2**16
+_MOST_KEPT_VIEWS = 8  # Of one storage.
 
 
 class _Devices(dict[int, torch.device]):
@@ -55,7 +56,7 @@ _devices, _blanks = _Devices(), _Blanks()
 class Memory:
     """What a device storage holds: its bytes on the host, and its block of the allocator."""
 
-    __slots__ = ("block", "device", "host", "released")
+    __slots__ = ("block", "device", "host", "released", "views")
 
     def __init__(self, device: int, nbytes: int, host: UntypedStorage | None = None) -> None:
         """The block comes first, so that a tensor too large for the device fails with the device's error."""
@@ -65,6 +66,7 @@ class Memory:
         if nbytes:
             self.block = blocks.take(device, nbytes)
         self.host = _host_storage(nbytes) if host is None else host
+        self.views: dict[tuple, Tensor] = {}  # CPU tensors on it, by dtype, shape, strides and offset.
 
     def __del__(self) -> None:
         if self.block:
@@ -96,6 +98,7 @@ def storage_of(memory: Memory) -> UntypedStorage:
 
 def rebind(storage: Any, memory: Memory) -> None:
     """Give a storage other memory, in place, so that all its tensors follow."""
+    memory.views.clear()  # Its bytes may have moved.
     storage._swap_data_ptr_(_storage_at(0, storage.device, 0))  # A swap needs one side to be empty.
     storage._swap_data_ptr_(storage_of(memory))
     storage.memory = memory
@@ -121,12 +124,7 @@ def is_on_device(value: Any) -> bool:
 
 def host_view(tensor: Tensor) -> Tensor:
     """Return a CPU tensor on a device tensor's own memory. It is no transfer, and has no gradient."""
-    return host_view_as(tensor, tensor.dtype, tensor.shape, tensor.stride())
-
-
-def host_view_as(tensor: Tensor, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
-    """Do `host_view`, for a caller that has read the tensor's metadata already."""
-    storage, view = tensor.untyped_storage(), _blanks[_CPU, dtype].data
+    storage, view = tensor.untyped_storage(), _blanks[_CPU, tensor.dtype].data
     memory = getattr(storage, "memory", None)  # A slice of a storage has none, and only points into one.
     host = memory.host if memory else _storage_at(storage.data_ptr(), _devices[_CPU], storage.nbytes())
     if not host.nbytes() and tensor.numel():
@@ -134,17 +132,39 @@ def host_view_as(tensor: Tensor, dtype: torch.dtype, shape: Sequence[int], strid
             "The tensor has a non-zero number of elements, but its data is not allocated: its storage has "
             "been resized to 0"
         )
-    _SET(_CPU_KEYS, view, host, tensor.storage_offset(), shape, strides)
+    _SET(_CPU_KEYS, view, host, tensor.storage_offset(), tensor.shape, tensor.stride())
     return private.with_flags_of(tensor, view) if tensor.is_conj() or tensor.is_neg() else view
+
+
+def kept_view(tensor: Tensor, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
+    """Do `host_view` for a kernel that leaves the view's layout alone, so that later calls can share it."""
+    memory = getattr(tensor.untyped_storage(), "memory", None)
+    if memory is None or tensor.is_conj() or tensor.is_neg():
+        return host_view(tensor)
+    views, layout = memory.views, (dtype, shape, strides, tensor.storage_offset())
+    if (view := views.get(layout)) is None:
+        if len(views) >= _MOST_KEPT_VIEWS:
+            views.clear()
+        view = views[layout] = host_view(tensor)
+    return view
 
 
 def adopt(tensor: Tensor, device: int = -1) -> Tensor:
     """Make a CPU tensor's storage device memory, without a copy. Nothing else may go on using it."""
     host, device = tensor.untyped_storage(), runtime.process.index() if device < 0 else device
-    made = lay_out(
-        _blanks[device, tensor.dtype].data, storage_of(Memory(device, host.nbytes(), host)), tensor
+    memory = Memory(device, host.nbytes(), host)
+    layout = dtype, shape, strides, offset = (
+        tensor.dtype,
+        tensor.shape,
+        tensor.stride(),
+        tensor.storage_offset(),
     )
-    return private.with_flags_of(tensor, made) if tensor.is_conj() or tensor.is_neg() else made
+    _SET(_CPU_KEYS, made := _blanks[device, dtype].data, storage_of(memory), offset, shape, strides)
+    if tensor.is_conj() or tensor.is_neg():
+        return private.with_flags_of(tensor, made)
+    if not (tensor.is_inference() or tensor.requires_grad):  # Those could not be written to later.
+        memory.views[layout] = tensor
+    return made
 
 
 def allocate_like(model: Tensor, device: int) -> Tensor:

@@ -43,7 +43,7 @@ def kernel_of(op: Op) -> Callable[..., Any]:
     quick, called, view_as, adopt = (
         runtime.process.quick,
         runtime.process.called,
-        backend.host_view_as,
+        backend.kept_view,
         backend.adopt,
     )
     declared, compute, name = private.schema(op), private.callable_of(op), op.name()
