@@ -113,6 +113,18 @@ def last_layer_unsummed(rank):
     train(model := new_model(), sampled(), lambda _: average(x.grad for x in model[0].parameters()))
 
 
+def one_of_two_optimizers_unsummed(rank):
+    model = new_model()
+    other = torch.optim.SGD(model[2].parameters(), lr=0.1)
+    model[0].register_forward_hook(lambda module, given, result: model[2](result))
+
+    def update_other(_):
+        average(x.grad for x in model[2].parameters())
+        other.step()
+
+    train(model[0], sampled(), update_other)
+
+
 def unseeded(rank):
     train(model := new_model(rank), sampled(), lambda _: average(x.grad for x in model.parameters()))
 

@@ -28,6 +28,7 @@ EXPECTED = {
     "local_sgd": (None, 2 * BATCH),
     "summed_on_the_host": (None, 2 * BATCH),
     "last_layer_unsummed": (("warning", SOME), 2 * BATCH),
+    "one_of_two_optimizers_unsummed": (("warning", NEVER), 2 * BATCH),
     "unseeded": (("warning", UNEQUAL), 2 * BATCH),
     "tensor_parallel_by_hand": (None, BATCH),
     "update_in_its_own_graph": (None, 2 * BATCH),

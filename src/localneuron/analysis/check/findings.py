@@ -165,7 +165,9 @@ def _recompiles(run: Run) -> Iterator[Finding]:
 
 
 def _sizes(run: Run) -> Iterator[Finding]:
-    graph = max(run.graphs.values(), key=lambda graph: graph["instructions"], default=None)
+    # NxD Inference compiles prefill with the modular flow, one layer at a time.
+    whole = (graph for graph in run.graphs.values() if not graph["name"].startswith(performance.PREFILL))
+    graph = max(whole, key=lambda graph: graph["instructions"], default=None)
     if graph and (concern := limits.size_concern(graph["instructions"])):
         title = f"The graph {graph_names(run)[graph['id']]!r} may be too large to compile"
         yield Finding("graph-size", WARNING, title, concern.text, concern.fix, located(graph["source"]))

@@ -53,8 +53,18 @@ class _Copy:
         return call["is_float"] and (is_bucket or (is_weight and size > 1))
 
     @cached_property
+    def sums_for_others(self) -> list[Entry]:
+        """The all-reduces that serve another optimizer of this rank and not this one, as in half of a GAN."""
+        sums = [x for x in self.rank.exchanges if x["operator"] == "all_reduce" and not x["is_early"]]
+        summed = {tuple(shape) for call in sums for shape in call["shapes"]}
+        optimizers = ({*map(tuple, x.get("shapes", ()))} for x in self.rank.entries("optimizer"))
+        served = set() if self.shapes <= summed else {x for own in optimizers if own <= summed for x in own}
+        return [call for call in sums if served.issuperset(map(tuple, call["shapes"]))]
+
+    @cached_property
     def state_exchanges(self) -> list[Entry]:
-        late = (call for call in self.rank.exchanges if not call["is_early"])
+        others = set(map(id, self.sums_for_others))
+        late = (call for call in self.rank.exchanges if not call["is_early"] and id(call) not in others)
         return [call for call in late if any(self._may_hold_state(call, x) for x in call["shapes"])]
 
     def is_covered_by(self, shapes: set[tuple[int, ...]]) -> bool:
@@ -112,11 +122,13 @@ def _never_summed(pair: _Pair) -> Finding | None:
         return None
     is_apart = has_drifted or not pair.at_last(is_equal=True)  # A dry run cannot tell.
     is_meant = copy.entry["has_sampler"] or (sign and not began_apart)
-    is_certain = is_meant and is_apart and not copy.may_sum_on_host and copy.entry["count"] > 1
+    # Beside a model that is summed, a head may be meant to be each rank's own.
+    is_doubtful = copy.may_sum_on_host or copy.sums_for_others or copy.entry["count"] == 1
+    is_certain = is_meant and is_apart and not is_doubtful
     cause = (
         f"{pair} train the same model for {counted(copy.entry['count'], 'step')}, and no collective between "
         f"them carries its gradients or weights{', so their weights drift apart' * has_drifted}. "
-        f"{sign or 'That is right only if they are meant to be separate runs'}"
+        f"{sign or 'That is right only if they are meant to learn separately'}"
     )
     return pair.finding(
         ERROR if is_certain else WARNING,
