@@ -96,6 +96,5 @@ def benchmark_sampling(
     print("[localneuron] The device's figures are predicted.")
     print(f"Benchmark completed and its result is as following\n{text}")
     if benchmark_report_path:
-        with files.atomic_write(benchmark_report_path) as file:
-            file.write(text.encode())
+        files.write_text(benchmark_report_path, text)
     return report
