@@ -325,6 +325,10 @@ def expert_parallel(folder, tensor=1):
     everyones(None)
     nxd.load_checkpoint(folder, "again", *job)
     mixed_step(*job, 2), has_own_part_of(job[0], weights)
+    with pytest.warns(errors.DeviceWarning, match="lacks most of the experts"):
+        parallel_layers.save({"model": job[0].state_dict()}, folder / "untagged")
+    parallel_layers.load(folder / "untagged", fresh := mixed_job(tensor)[0])
+    has_own_part_of(fresh, weights)
     with pytest.raises(NotImplementedError, match="not supported without capacity factor"):
         Mixed(2)(tokens_of(0, 0))
     with pytest.raises(ValueError, match="expert-parallel degree of 2, and the job has 1"):

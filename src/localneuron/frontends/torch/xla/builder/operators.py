@@ -1,6 +1,6 @@
 """The operators of XLA's builder, by name. Each is a function that builds graph nodes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -108,7 +108,7 @@ def _pad(x: Node, value: Node, config: Sequence[Ints]) -> Node:
 def _gather(
     x: Node, indices: Node, slice_sizes: Ints, indices_are_sorted: Any = None, **numbers: Any
 ) -> Node:
-    dims = GatherDims(**_as_tuples(numbers))
+    dims = GatherDims(**as_tuples(numbers))
     batch = (size for d, size in enumerate(indices.shape) if d != dims.index_vector_dim)
     offsets = (size for d, size in enumerate(slice_sizes) if d not in dims.collapsed_slice_dims)
     rank = len(dims.offset_dims) + indices.rank - (dims.index_vector_dim < indices.rank)
@@ -117,7 +117,7 @@ def _gather(
     return Node("gather", (x, indices), TensorType(shape, x.dtype), attrs)
 
 
-def _as_tuples(numbers: dict[str, Any]) -> dict[str, Any]:
+def as_tuples(numbers: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value if isinstance(value, int) else tuple(value) for name, value in numbers.items()}
 
 
@@ -133,7 +133,7 @@ def _scatter(
     unique_indices: Any = None,
     **numbers: Any,
 ) -> Node:
-    attrs = {"scatter_dimension_numbers": ScatterDims(**_as_tuples(numbers))}
+    attrs = {"scatter_dimension_numbers": ScatterDims(**as_tuples(numbers))}
     return _combining("scatter", operands, operands[0].shape, attrs, computation)
 
 

@@ -12,7 +12,7 @@ from localneuron.frontends.torch.lazy import live
 from localneuron.frontends.torch.lowerings import random
 from localneuron.frontends.torch.xla.builder import computations, operators, shapes
 from localneuron.frontends.torch.xla.builder.computations import Computation, Value, flattened, mapped
-from localneuron.frontends.torch.xla.builder.operators import OPERATORS
+from localneuron.frontends.torch.xla.builder.operators import OPERATORS, as_tuples
 from localneuron.frontends.torch.xla.refusals import DeviceNotImplementedError
 from localneuron.frontends.torch.xla.scribe import collectives, custom_calls
 from localneuron.graph import foreign, mlir, ops, printer, reader, rewrite
@@ -200,22 +200,18 @@ def _convolution(
     )
 
 
-def _numbers(fields: Fields) -> dict[str, Any]:
-    return {name: value if isinstance(value, int) else tuple(value) for name, value in fields.items()}
-
-
 def _dot(out: TensorType, x: Node, y: Node, dot_dimension_numbers: Fields) -> Node:
-    numbers = {name.replace("batch", "batching"): v for name, v in _numbers(dot_dimension_numbers).items()}
+    numbers = {name.replace("batch", "batching"): v for name, v in as_tuples(dot_dimension_numbers).items()}
     return _declared(out, "dot_general", [x, y], dot_dimension_numbers=DotDims(**numbers))
 
 
 def _gather(out: Type, x: Node, at: Node, gather_dimension_numbers: Fields, gather_slice_sizes: Ints) -> Node:
-    dims = GatherDims(**_numbers(gather_dimension_numbers))
+    dims = GatherDims(**as_tuples(gather_dimension_numbers))
     return _declared(out, "gather", [x, at], dimension_numbers=dims, slice_sizes=tuple(gather_slice_sizes))
 
 
 def _scatter(out: Type, *operands: Node, scatter_dimension_numbers: Fields, to_apply: Computation) -> Value:
-    dims = ScatterDims(**_numbers(scatter_dimension_numbers))
+    dims = ScatterDims(**as_tuples(scatter_dimension_numbers))
     return _declared(out, "scatter", operands, to_apply, scatter_dimension_numbers=dims)
 
 
