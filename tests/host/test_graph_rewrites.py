@@ -91,3 +91,20 @@ def test_slices_of_a_tensor_that_was_written_in_parts():
 
     x = torch.arange(40.0).view(4, 10)
     torch.testing.assert_close(list(torch_neuronx.trace(function, x)(x)), function(x))
+
+
+@pytest.mark.parametrize(
+    "spans", [[(4, 9), (0, 4)], [(0, 2), None, (5, 9), (2, 5)], [(0, 5), (4, 8), (8, 9)]]
+)
+def test_sums_of_padded_slices(spans):
+    def function(x):
+        def part(n, start, end):
+            if n % 2:
+                return torch.nn.functional.pad(x[:, : end - start] * n, (start, 9 - end))
+            return torch.ops.aten.slice_backward(x[:, : end - start] + n, x.shape, 1, start, end, 1)
+
+        first, *others = (x if span is None else part(n, *span) for n, span in enumerate(spans))
+        return sum(others, first)
+
+    x = torch.arange(27.0).view(3, 9)
+    assert torch.equal(torch_neuronx.trace(function, x)(x), function(x))

@@ -1,4 +1,7 @@
-"""Merge the writes that fill a buffer slice by slice. XLA would build a kernel for each offset."""
+"""Merge the writes or sums that fill a buffer slice by slice. XLA would build a kernel for each offset."""
+
+import operator
+from typing import NamedTuple
 
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node
@@ -66,6 +69,53 @@ def _read_past_writes(node: Node) -> Node | None:
     return node.clone([x])
 
 
+class _Pieces(NamedTuple):
+    """A sum of tensors that are padded with zeros along one dimension, and of at most one other."""
+
+    dim: int | None
+    starts: dict[int, Node]
+    rest: Node | None = None
+
+
+def _as_pieces(x: Node) -> _Pieces:
+    if x.op == "pad" and not any(x.attrs["interior_padding"]):
+        (part, zero), starts = x.operands, x.attrs["edge_padding_low"]
+        is_within = min(*starts, *x.attrs["edge_padding_high"]) >= 0
+    elif is_within := (starts := _starts(x)) is not None:
+        zero, part = x.operands[:2]
+    if is_within and part.size and ops.splat_value(zero) == 0:
+        dims = [d for d in range(x.rank) if part.shape[d] != x.shape[d]]
+        if len(dims) == 1:
+            return _Pieces(dims[0], {starts[dims[0]]: part})
+    return _Pieces(None, {}, x)
+
+
+def _join_padded_sums(graph: Graph) -> Graph:
+    """Replace a sum of padded slices that fill a tensor, as in a split's gradient, by a concatenation."""
+    sums: dict[Node, _Pieces] = {}
+
+    def rule(node: Node) -> Node | None:
+        if node.op != "add":
+            return None
+        left, right = (sums.get(x) or _as_pieces(x) for x in node.operands)
+        dims, rests = {left.dim, right.dim} - {None}, [x.rest for x in (left, right) if x.rest is not None]
+        if len(dims) != 1 or len(rests) > 1 or left.starts.keys() & right.starts.keys():
+            return None
+        pieces = _Pieces(dim := dims.pop(), dict(sorted((left.starts | right.starts).items())), *rests)
+        ends = [start + x.shape[dim] for start, x in pieces.starts.items()]
+        if [0, *ends] == [*pieces.starts, node.shape[dim]]:
+            joined = ops.concatenate(list(pieces.starts.values()), dim)
+            return joined + rests[0] if rests else joined
+        if len(ends) < _MOST_OPERANDS and all(map(operator.le, ends, list(pieces.starts)[1:])):
+            sums[node] = pieces
+        return None
+
+    has_any = any(
+        node.op == "add" and any(_as_pieces(x).starts for x in node.operands) for node in graph.nodes
+    )
+    return rewrite(graph, rule, deep=False) if has_any else graph
+
+
 def merge_slice_writes(graph: Graph) -> Graph:
     """Replace each long run of adjoining writes by one write of a concatenation.
 
@@ -73,6 +123,7 @@ def merge_slice_writes(graph: Graph) -> Graph:
     """
     if any(node.op == "slice" and _starts(node.operands[0]) is not None for node in graph.nodes):
         graph = rewrite(graph, _read_past_writes, deep=False)
+    graph = _join_padded_sums(graph)
     if not (runs := _runs(graph)):
         return graph
     new_operands: dict[Node, list[Node]] = {}

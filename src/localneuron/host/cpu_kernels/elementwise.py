@@ -71,21 +71,21 @@ class _Group:
     stored: list[Node] = field(default_factory=list)
 
 
-def _is_fused_by_xla(graph: Graph, node: Node) -> bool:
+def _is_fused_by_xla(graph: Graph, node: Node, taken: Container[Node]) -> bool:
+    """Whether XLA would compute `node` in the loops of its users. `taken` are the nodes of our kernels."""
+
+    def fuses(user: Node) -> bool:
+        if user.op in ("reshape", "transpose") or (user.op == "slice" and 2 * user.size >= node.size):
+            return _is_fused_by_xla(graph, user, taken)
+        return user.op in _FUSING_USERS and user not in taken
+
     users = set(graph.users[node])
-    return (
-        node not in graph.output_set
-        and (len(users) == 1 or is_cheap(node))
-        and all(
-            _is_fused_by_xla(graph, x) if x.op in ("reshape", "transpose") else x.op in _FUSING_USERS
-            for x in users
-        )
-    )
+    return node not in graph.output_set and (len(users) == 1 or is_cheap(node)) and all(map(fuses, users))
 
 
 def _groups(graph: Graph, excluded: Container[Node], fewest: int) -> list[_Group]:
     """Put each operator in the kernel that needs it first, or in all that do if it is cheap."""
-    groups: list[_Group] = []
+    groups, taken = list[_Group](), set[Node]()
     readers = defaultdict[Node, set[_Group | Node]](set)
     for node in reversed(graph.nodes):
         takers: set[_Group | Node] = {node}
@@ -95,7 +95,7 @@ def _groups(graph: Graph, excluded: Container[Node], fewest: int) -> list[_Group
             is_read_outside = node in graph.output_set or own != readers[node]
             if node.op == "reshape" or (is_cheap(node) and not is_read_outside):
                 takers = {*own, node} if is_read_outside else {*own}
-            elif own or not _is_fused_by_xla(graph, node):
+            elif own or not _is_fused_by_xla(graph, node, taken):
                 first = min(readers[node], key=lambda x: x.serial, default=None)
                 if not isinstance(first, _Group) or first not in own:
                     groups.append(first := _Group(node.serial))
@@ -105,14 +105,15 @@ def _groups(graph: Graph, excluded: Container[Node], fewest: int) -> list[_Group
         for taker in takers:
             if isinstance(taker, _Group):
                 taker.nodes.append(node)
+                taken.add(node)
         for x in node.operands:
             readers[x] |= takers
     return groups
 
 
-def _source(x: Node) -> Node:
+def _source(x: Node, sliced: bool) -> Node:
     """Return what must be stored for a kernel to read `x`."""
-    view = views.view_of(x)
+    view = views.view_of(x, sliced)
     return view.stored if all(stride <= 1 for _, stride in view.along(range(x.rank))[-1:]) else x
 
 
@@ -123,7 +124,10 @@ def _region(graph: Graph, group: _Group, stored: Container[Node]) -> Region | No
     for x in (x for x in inputs if x.size > 1):
         ends = (view.along(range(x.rank))[-1] for view in views.choices(x))
         columns = math.gcd(columns, max((run for run, stride in ends if stride <= 1), default=size))
-    sources = [_source(x) for y in group.nodes for x in whole_operands(y) if x in inputs]
+    is_joined = all(user.op == "concatenate" for x in group.stored for user in graph.users[x])
+    sources = [
+        _source(x, sliced=not is_joined) for y in group.nodes for x in whole_operands(y) if x in inputs
+    ]
     only_adds_a_pass = sum(x.op != "reshape" for x in group.nodes) <= _MOST_TRIVIAL_NODES and all(
         x.op in _FUSED_SOURCES and x not in stored for x in sources
     )

@@ -15,7 +15,7 @@ from localneuron.graph.types import itemsize
 from localneuron.host.cpu_kernels import vectors
 from localneuron.host.cpu_kernels.base import ceil_div
 from localneuron.host.cpu_kernels.formula import EpilogueKernel
-from localneuron.host.cpu_kernels.llvm import Function, Index, Value, Variable
+from localneuron.host.cpu_kernels.llvm import Function, Index, Value, Variable, vector
 from localneuron.host.cpu_kernels.vectors import (
     HIGH_HALF,
     WORD,
@@ -52,11 +52,12 @@ class Matmul(EpilogueKernel):
     packed_batch: Axis  # Counts matrices.
     words_apart: int = 1  # Along a run of inputs.
     groups: int = 1  # Each has a matrix, a run of each tap's channels and columns of its own.
+    fold: int = 1  # With few columns, each has this many lanes, and a "word" is as many words side by side.
 
     @property
     def word_stride(self) -> int:
         """The bytes from one word to the next along a run of inputs."""
-        return self.words_apart * WORD * itemsize(self.input_dtype) // itemsize(self.packed_dtype)
+        return self.words_apart * self.fold * WORD * itemsize(self.input_dtype) // itemsize(self.packed_dtype)
 
     @cached_property
     def _strips(self) -> int:
@@ -185,7 +186,8 @@ class Matmul(EpilogueKernel):
                 words = [address.load(processor.words, again=True) for address in packed]
                 columns = [vectors.as_floats(word & HIGH_HALF if half else word << 16) for word in words]
             for row, address in enumerate(inputs):
-                x = (address + half * WORD).load("float", again=is_full).spread(processor.lanes)
+                x = (address + half * WORD).load(vector(self.fold, "float"), again=is_full)
+                x = x.shuffle(x, [lane % self.fold for lane in range(processor.lanes)])
                 for total, y in zip(tile[row * len(columns) :], columns, strict=False):
                     added = add(x, y, total.get())
                     total.set(added.in_order() if is_full else added)
@@ -214,4 +216,11 @@ class Matmul(EpilogueKernel):
                     where = group * columns + column, columns - column if columns % lanes else None
                     self.place(buffers, row + 2 * height, *where).prefetch()
                     x = (sums + (index * width + strip) * (lanes * WORD)).load(self.processor.floats)
-                    self.place(buffers, row, *where).finish(x)
+                    self.place(buffers, row, *where).finish(self._unfolded(x))
+
+    def _unfolded(self, x: Value) -> Value:
+        """Add up the lanes of each column."""
+        for _ in range(self.fold.bit_length() - 1):
+            even, odd = (x.shuffle(x, range(first, 2 * x.lanes, 2)) for first in range(2))
+            x = even + odd
+        return x

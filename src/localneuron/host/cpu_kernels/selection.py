@@ -108,6 +108,15 @@ def _packed_weights(processor: Processor, kernel: Node, groups: int) -> Node:
     return _packed(processor, stored, batch, lines, depth)[0]
 
 
+def _folded(packed: Node, fold: int) -> Node:
+    """Fill the lanes that a narrow matrix leaves empty, with `fold` successive words of each column."""
+    if fold == 1:
+        return packed
+    groups, _, words, lanes = packed.shape
+    columns = ops.reshape(ops.slice_dim(packed, 3, 0, lanes // fold), (-1, fold, lanes // fold))
+    return ops.reshape(ops.transpose(columns, (0, 2, 1)), (groups, 1, words // fold, lanes))
+
+
 def _right_side(dot: Node) -> tuple[Node, Dims, Dims]:
     dims = dot.attrs["dot_dimension_numbers"]
     return dot.operands[1], dims.batch(1), dims.contracting(1)
@@ -187,7 +196,8 @@ class KernelSelector:
         is_packed_once = weight_bytes is not None and packed.type.nbytes <= hoist.room_for(weight_bytes)
         has_packed_inputs = views.stride_of(along) != 1
         fewest_rows = _FEWEST_TRANSPOSED_ROWS if has_packed_inputs else _FEWEST_ROWS_TO_PACK_FOR
-        is_worth_packing = is_packed_once or max(counts[1], all_rows) >= fewest_rows
+        is_rounded_anyway = _unrounded(right[0]) is not right[0]  # Packing is then no further pass.
+        is_worth_packing = is_packed_once or is_rounded_anyway or max(counts[1], all_rows) >= fewest_rows
         if counts[2] < _FEWEST_COLUMNS or not is_worth_packing:
             return None
         if has_packed_inputs:
@@ -226,6 +236,9 @@ class KernelSelector:
         if is_spread and not is_thin:
             windows = PhasedWindows(*astuple(windows))
             phases, rows = math.prod(windows.spreads), node.shape[0] * math.prod(windows.positions_in_phase)
+        fold = self._processor.lanes >> (columns // groups - 1).bit_length() if x.dtype == kernel.dtype else 1
+        fold = math.gcd(max(fold, 1), packed.shape[2] // windows.taps)
+        packed = _folded(packed, fold)
         product = Matmul(
             self._processor,
             batches=phases,
@@ -237,6 +250,7 @@ class KernelSelector:
             packed_dtype=kernel.dtype,
             packed_batch=(),
             groups=groups,
+            fold=fold,
         )
         return product.node([x, packed], node.type)
 

@@ -194,6 +194,11 @@ def _exponential(x: Value) -> Value:
     shifted = multiply_add(x, same(x, 1 / math.log(2)), same(x, _WHOLE))
     whole = shifted.apply("fsub", same(x, _WHOLE))
     rest = multiply_add(whole, same(x, _LN2_HIGH - math.log(2)), multiply_add(whole, same(x, -_LN2_HIGH), x))
+    if x.lanes == 16:
+        options = x.code.constant(-1, "i16"), x.code.constant(4, "i32")  # Every lane, and the usual rounding.
+        return x.code.call(
+            x.type, "llvm.x86.avx512.mask.scalef.ps.512", _polynomial(rest, _EXP), whole, x, *options
+        )
     # The power of two is applied in halves, since it may lie just outside the range of fp32.
     power = shifted.cast("bitcast", "i32") - same(x, _WHOLE).cast("bitcast", "i32") + 254
     half = power >> 1

@@ -96,12 +96,14 @@ def view_of(x: Node, sliced: bool = False) -> View:
 
 def _sliced(x: Node) -> View:
     """Slices of other dimensions are copied. Else each step of an unrolled loop would need its own kernel."""
-    (whole,), first = x.operands, x.attrs["start_indices"][-1]
+    (whole,) = x.operands
     stored, axes, start = view_of(whole, sliced=True)
-    is_run = stride_of(axes[-1]) == x.attrs["strides"][-1] == 1 and x.shape[-1] > 1
-    if not is_run or x.shape[:-1] != whole.shape[:-1]:
+    last = max((d for d, size in enumerate(whole.shape) if size > 1), default=0)
+    is_run = stride_of(axes[last]) == x.attrs["strides"][last] == 1 and x.shape[last] > 1
+    if not is_run or x.shape[:last] != whole.shape[:last] or not x.size:
         return plain(x)
-    return View(stored, [*axes[:-1], ((x.shape[-1], 1),)], start + first)
+    run = ((x.shape[last], 1),)
+    return View(stored, [*axes[:last], run, *axes[last + 1 :]], start + x.attrs["start_indices"][last])
 
 
 def choices(x: Node) -> list[View]:
