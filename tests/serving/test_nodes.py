@@ -1,6 +1,7 @@
 """Tensor parallelism across instances, with a process for each node."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,7 +11,7 @@ from distributed.launch import free_port
 from localneuron.errors import DeviceWarning
 from neuronx_distributed_inference.models.llama.modeling_llama import NeuronLlamaForCausalLM
 from serving.llm import PROMPT, config_of, greedy
-from support import python
+from support import command, python
 
 NODE = """
 import json, os, sys, torch
@@ -71,3 +72,14 @@ def test_a_variable_that_does_not_fit_is_named(checkpoint, monkeypatch, name, er
     monkeypatch.setenv(name, "3")
     with pytest.raises(error, match=text):
         tnx.LlamaForSampling.from_pretrained(checkpoint()[1], tp_degree=8)
+
+
+@pytest.mark.exhaustive
+def test_a_dry_check_of_one_node_passes_and_prices_them_all(checkpoint, tmp_path):
+    program = "import sys, transformers_neuronx as tnx\n"
+    program += "tnx.LlamaForSampling.from_pretrained(sys.argv[1], tp_degree=64, n_positions=8).to_neuron()"
+    check = "localneuron", "check", "--dry", "--instance", "trn1.32xlarge", "--", "python", "-c", program
+    nodes = {"NEURON_LOCAL_TP": "32", "NEURON_RT_ROOT_COMM_ID": f"127.0.0.1:{free_port()}"}
+    done = command(*check, checkpoint(num_hidden_layers=1)[1], cwd=tmp_path, **nodes)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert re.search(r" 64 +43\b", done.stdout + done.stderr)  # Two instances, at $21.50 each.

@@ -295,9 +295,19 @@ def scratchpad_bytes(run: Run, name: str) -> int:
     return max((graph["instances"][name].get("scratchpad_bytes", 0) for graph in ran), default=0)
 
 
+def _instance_count(run: Run, machine: Machine, ran_on: str) -> int:
+    """Return how many instances a served model takes. Only one on several nodes outgrows the first."""
+    served = (graph["ranks"] for graph in run.graphs.values() if graph["name"].startswith((PREFILL, DECODE)))
+    ranks = max(served, default=1)
+    spans = ranks > machine_of(run, ran_on).cores and machine.instance.joins_other_instances
+    return -(-ranks // machine.cores) if spans else 1
+
+
 def on_instance(run: Run, name: str, ran_on: str, prices: Prices) -> dict[str, Any]:
     machine, hbm_bytes = machine_of(run, name), peak_bytes(run, name, ran_on)
     chip, graph = machine.instance.chip, main_graph(run, machine)
+    count = _instance_count(run, machine, ran_on)
+    price = (each := prices.get(name)) and each * count
     is_short = name == ran_on and failures.out_of_memory(run) is not None
     least = hbm_bytes - SCRATCHPAD_DOUBT * scratchpad_bytes(run, name)
     return {
@@ -305,11 +315,11 @@ def on_instance(run: Run, name: str, ran_on: str, prices: Prices) -> dict[str, A
         "fits": least - FIXED_CODE_BYTES * machine.lnc_size <= chip.usable_bytes and not is_short,
         "hbm_bytes": hbm_bytes,
         "hbm_capacity_bytes": chip.bank_bytes,
-        "cores": machine.cores,
+        "cores": machine.cores * count,
         "peak_flops": float(2 * PARTITIONS**2 * machine.rates[0]),
         "peak_hbm_bytes_per_second": float(machine.rates[3]),
         "caveat": limits.caveat(machine, bool(graph and graph["name"].startswith((PREFILL, DECODE)))),
-        "usd_per_hour": prices.get(name),
+        "usd_per_hour": price,
         "price_source": getattr(prices, "sources", {}).get(name),
-        "speed": graph and _speed(run, graph, machine, prices.get(name)),
+        "speed": graph and _speed(run, graph, machine, price),
     }
