@@ -26,6 +26,7 @@ else:
     import torch_xla
     import torch_xla.core.xla_model as xm
     import torch_xla.distributed.xla_backend
+    from torch_xla.distributed.zero_redundancy_optimizer import ZeroRedundancyOptimizer
 
 DEVICE = "neuron" if IS_NATIVE else "xla"
 BATCH, WIDTH, WIDE = 12, 16, 4096
@@ -123,6 +124,16 @@ def one_of_two_optimizers_unsummed(rank):
         other.step()
 
     train(model[0], sampled(), update_other)
+
+
+def zero_with_changing_shapes(rank):
+    model, loader = new_model(), sampled()
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1)
+    for length, x in enumerate(loader, 1):
+        optimizer.zero_grad()
+        model(x[:, None].repeat(1, length, 1).to(DEVICE)).square().mean().backward()
+        optimizer.step()
+        mark_step()
 
 
 def unseeded(rank):

@@ -69,7 +69,9 @@ def assert_as_expected(name, report):
 
 
 def test_replicas_and_samples_on_xla(tmp_path):
-    reports = reports_on(tmp_path, "xla", [name for name in EXPECTED if name not in ONLY_NATIVE])
+    names = [name for name in EXPECTED if name not in ONLY_NATIVE]
+    reports = reports_on(tmp_path, "xla", [*names, "zero_with_changing_shapes"])
+    assert {x["kind"] for x in reports.pop("zero_with_changing_shapes")["findings"]} == {"recompile"}
     for name, report in reports.items():
         assert_as_expected(name, report)
     assert "2.weight, 2.bias" in reports["last_layer_unsummed"]["findings"][0]["cause"]

@@ -48,7 +48,11 @@ class Rank:
                         call | {"ranks": group, "is_early": x, "count": n} for x, n in counts.items() if n
                     )
             is_training |= graph["has_backward"]
-        return found
+        merged: dict[str, Entry] = {}  # A step that is compiled again repeats its calls in another graph.
+        for call in found:
+            key = repr([call.get(x) for x in ("operator", "ranks", "shapes", "is_early", "shares_batch")])
+            merged.setdefault(key, call | {"count": 0})["count"] += call["count"]
+        return list(merged.values())
 
     @cached_property
     def batch_groups(self) -> set[Group]:

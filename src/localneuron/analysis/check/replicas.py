@@ -42,7 +42,7 @@ class _Copy:
         return {entry["step"]: entry["fingerprints"] for entry in own}
 
     def is_in_each_step(self, call: Entry) -> bool:
-        return call["count"] >= max(self.entry["count"] - 1, 2)
+        return call["count"] >= max(self.entry["count"] - 1, min(self.entry["count"], 2))
 
     def _may_hold_state(self, call: Entry, shape: list[int]) -> bool:
         """Whether a tensor may hold gradients or weights: whole, in a bucket, or compressed."""
