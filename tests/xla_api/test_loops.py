@@ -27,7 +27,7 @@ def test_scan_carries_and_stacks_in_one_graph(xs):
 def test_scan_refuses_what_torch_xla_cannot_trace(xs):
     start = torch.zeros(2, device="xla")
     for function, words in (
-        (lambda c, x: (c + x * start, None), "convert all Tensors to FakeTensors"),
+        (lambda c, x: (c + x.contiguous() * start, None), "convert all Tensors to FakeTensors"),
         (lambda c, x: (c + x.sum().item(), None), "_local_scalar_dense"),
         (lambda c, x: (torch.cat([c, x]), None), "keep the `carry` shape unchanged"),
     ):
@@ -70,4 +70,6 @@ def test_a_compiled_function_may_have_only_so_many_graphs(monkeypatch):
 @pytest.mark.exhaustive
 def test_torch_compile_is_not_supported(xs):
     with pytest.warns(UserWarning, match=r"does not support torch\.compile"):
-        assert torch.compile(lambda x: x + 1, backend="openxla")(xs)[0].tolist() == [1, 2]
+        assert torch.compile(lambda x: x.T.contiguous() + 1, backend="openxla")(xs)[0].tolist() == [1, 3, 5]
+    with pytest.raises(RuntimeError, match=r"Neuron does not support torch\.compile"):
+        torch.compile(lambda x: x * 2)(xs)

@@ -49,6 +49,8 @@ PATCHES = {
     "is no TorchScript.",
     "torch._C._freeze_module": "Keep a traced model's methods and weights through `torch.jit.freeze`.",
     # torch-xla's behaviour: xla/
+    "torch._TorchCompileInductorWrapper.__call__": "Refuse a graph of device tensors, since Neuron does not "
+    "support `torch.compile`.",
     "torch._has_compatible_shallow_copy_type": "`Module.to` must replace each parameter, as with torch-xla. "
     "The public switch in `torch.__future__` would do so for moves within the CPU too.",
     "torch.Tensor.data_ptr": "Refuse the address of a device tensor.",

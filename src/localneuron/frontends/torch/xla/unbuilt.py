@@ -8,7 +8,8 @@ from localneuron.errors import NotBuiltError
 
 differences.NotBuilt(
     "FSDP's MiCS",
-    "Its source is not public. Give the plain FSDP wrapper `sharding_groups`.",
+    "AWS shows it only as an option of one sample. Use the plain FSDP wrapper, which takes "
+    "`sharding_groups`.",
 )
 differences.NotBuilt(
     "`torch_xla.stablehlo`",

@@ -1,9 +1,11 @@
 """What torch-xla has and Neuron does not support: SPMD, `torch.compile`, sends, and loops of any length."""
 
 from collections.abc import Callable
+from functools import wraps
 from typing import Any, NoReturn
 
 from localneuron import differences
+from localneuron.frontends.torch.lazy.tensor import is_lazy
 from localneuron.frontends.torch.xla.refusals import DeviceNotImplementedError
 from localneuron.targets import releases
 
@@ -80,6 +82,19 @@ def extract_compiled_graph(xla_model: Callable[..., Any], xla_args: Any) -> Call
     """What PyTorch's `openxla` backend calls with each graph."""
     _NO_DYNAMO.tolerate(_DYNAMO_TEXT, cause="the backend is openxla")
     return xla_model
+
+
+def refusing_device_graphs(compile_graph: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap the default backend of `torch.compile`. Under `check`, the graph is then recorded as usual."""
+
+    @wraps(compile_graph)
+    def compile_unless_on_device(self: Any, model_: Any, inputs_: Any, **options: Any) -> Any:
+        if not any(map(is_lazy, inputs_)):
+            return compile_graph(self, model_, inputs_, **options)
+        _NO_DYNAMO.refuse(_DYNAMO_TEXT, cause="Inductor generates no code for it")
+        return model_.forward
+
+    return compile_unless_on_device
 
 
 def send(value: Any, channel_id: int) -> NoReturn:

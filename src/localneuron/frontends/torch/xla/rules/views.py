@@ -5,7 +5,9 @@ from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 
 from localneuron import differences, settings
 from localneuron.frontends.torch import private
@@ -150,6 +152,8 @@ def watching_contiguous(contiguous: Callable[..., Tensor]) -> Callable[..., Tens
     def watched(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         result = contiguous(self, *args, **kwargs)
         if not is_lazy(self) or result is not self or recording.is_lowering():
+            return result
+        if torch.compiler.is_compiling() or isinstance(self, FakeTensor):  # It stands for a device tensor.
             return result
         steps = cell(self).steps
         if not steps or steps[-1].view.is_dense:
