@@ -127,6 +127,7 @@ def test_the_scratchpad_page_size_is_a_field_from_2_25(release):
     ("module", "has", "lacks"),
     [
         ("neuronx_distributed_inference.models.qwen3", "2.25", "2.24"),
+        ("neuronx_distributed.trace.functions", "2.27", "2.26"),
         ("torch_xla.amp.grad_scaler", "2.26", "2.27"),
     ],
 )

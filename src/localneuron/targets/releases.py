@@ -215,6 +215,7 @@ _CHANGES: tuple[dict[str, Any], ...] = (
         targets=("inf1", "inf2", "trn1", "trn1n", "trn2", "trn3"),
         support=_on(_INF1, "ended", "torch-neuron tensorflow-neuron mxnet-neuron")
         | _on(_GEN2 + _GEN3, "beta", "nki"),
+        new_names={"neuronx_distributed.trace.functions": "Use neuronx_distributed.trace.model_builder."},
         removed_names={
             "torch_xla.amp.GradScaler": _NO_SCALER,
             "torch_xla.amp.grad_scaler": _NO_SCALER,

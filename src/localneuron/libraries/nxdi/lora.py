@@ -54,7 +54,7 @@ def _adapter(path: str) -> _Adapter:
     alpha = table.get("lora_alpha")
     targets = table.get("target_modules")
     pattern = table.get("rank_pattern")
-    ranks = [rank, *(pattern.values() if isinstance(pattern, Mapping) else ())]
+    ranks: list[Any] = [rank, *(pattern.values() if isinstance(pattern, Mapping) else ())]
     if (
         not all(type(each) is int and 1 <= each <= 2**16 for each in ranks)
         or not isinstance(alpha, int | float)

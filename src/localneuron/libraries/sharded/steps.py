@@ -28,7 +28,12 @@ from localneuron.libraries.nxd import grid
 from localneuron.libraries.nxd.groups import sharing_one_graph
 
 _DEFAULT_FLAGS = "--enable-saturate-infinity --auto-cast=none --model-type=transformer -O1"
-_NEFF = "graph.neff"
+
+
+class ModelBuilderConstants:
+    NEFF_FILE, GRAPH_HLO_FILE = "graph.neff", "graph.hlo"
+    DEFAULT_COMPILER_WORKDIR = "/tmp/nxd_models"  # The real default, which programs name. Ours is none.
+    DEFAULT_WORLD_SIZE = 1
 
 
 class ModelParamInfo(NamedTuple):
@@ -79,9 +84,9 @@ class CompilationArtifacts:
     def neff_filepath(self) -> str:
         """Without a work folder, this is a temporary file, which lasts as long as the object."""
         if self.folder:
-            return str(self.folder / _NEFF)
+            return str(self.folder / ModelBuilderConstants.NEFF_FILE)
         self._temporary = tempfile.TemporaryDirectory()
-        with atomic_write(path := Path(self._temporary.name, _NEFF)) as file:
+        with atomic_write(path := Path(self._temporary.name, ModelBuilderConstants.NEFF_FILE)) as file:
             file.write(self.artifact.data)
         return str(path)
 
