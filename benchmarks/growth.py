@@ -3,6 +3,7 @@
 python benchmarks/growth.py [xla] [trace] [native] [jax] [nxdi]
 """
 
+import gc
 import os
 import sys
 import tempfile
@@ -120,6 +121,7 @@ def cpu_seconds(interface: str) -> list[float]:
     for job, *sizes in JOBS[interface].values():
         job(1)  # Takes the imports.
         for size in sizes:
+            gc.collect()  # Else a full collection of the imported modules may fall into either run.
             start = time.process_time()
             job(size)
             times.append(time.process_time() - start)

@@ -1,5 +1,6 @@
 """What keeps the wait for a first result short, and its growth linear."""
 
+import re
 import threading
 
 import numpy as np
@@ -7,12 +8,13 @@ import pytest
 import torch
 
 import torch_xla
+from localneuron import settings
 from localneuron.errors import Source
 from localneuron.graph import collectives, hlo, hlo_writer, mlir, ops, portable, printer, reader
 from localneuron.graph.attributes import DotDims
 from localneuron.graph.ir import Graph
 from localneuron.graph.types import NUMPY_TYPES, TensorType
-from localneuron.host import progress, xla
+from localneuron.host import cpu, outlining, progress, xla
 from support import python
 
 
@@ -162,3 +164,66 @@ def test_a_long_unrolled_scan_is_never_built_and_keeps_what_it_read(monkeypatch)
 
     assert torch.equal(scan("xla"), scan("cpu"))
     assert not built
+
+
+@pytest.fixture
+def built_texts(monkeypatch):
+    texts, build = [], xla._build
+    monkeypatch.setattr(xla, "_build", lambda started, text: texts.append(text) or build(started, text))
+    return texts
+
+
+@pytest.mark.parametrize("stride", [1, 3])
+def test_slices_at_many_offsets_are_not_built_one_by_one(stride, built_texts):
+    def steps(device):
+        table, out = torch.arange(600.0).view(100, 6).to(device), torch.zeros(3, 200, 2).to(device)
+        for row in range(70):
+            out[1, 2 * row : 2 * row + 2] = table[row : row + 2 * stride : stride, 1:3].sqrt()
+            out[2, 2 * row + 1] = table[row, 4:]
+        torch_xla.sync()
+        return out.cpu()
+
+    with settings.temporarily(settings.INTERPRETED_STEPS.name, "0"):
+        torch.testing.assert_close(steps("xla"), steps("cpu"))
+    assert built_texts
+    if cpu.processor():
+        assert len(set(re.findall(r"start_indices = array<(.*?)>", "".join(built_texts)))) < 8
+
+
+def test_a_long_graph_is_built_as_functions_and_gives_the_same_bits(built_texts, monkeypatch):
+    def run():
+        generator = torch.Generator().manual_seed(0)
+        x, state = (torch.randn(4, 4, generator=generator).to("xla") for _ in range(2))
+        first, kept = x.t(), []
+        for step in range(12):
+            x = torch.tanh(x @ first) + x.topk(4).values
+            kept += [x[0]] * (step % 5 == 0)
+            state[step % 4] += x.sum(0)
+        torch_xla.sync()
+        return torch.cat([x, state, torch.stack(kept)]).cpu()
+
+    whole = run()
+    assert "func.call" not in "".join(built_texts)
+    monkeypatch.setattr(outlining, "_MOST_KERNELS_IN_ONE", 5)
+    monkeypatch.setattr(outlining, "_KERNELS_IN_A_FUNCTION", 3)
+    monkeypatch.setenv("NEURON_CC_FLAGS", "-O1")  # So that it is another graph.
+    assert torch.equal(run(), whole)
+    assert "".join(built_texts).count("func.call") > 10
+
+
+def test_weights_of_any_size_share_the_code_of_their_update(built_texts, monkeypatch):
+    monkeypatch.setenv("LOCALNEURON_INTERPRETED_STEPS", "0")
+
+    def trained(device):
+        sizes = 2, 3, 15, 16, 17, 100, 8192, 8193, 8207, 20_000, 70_001
+        weights = [torch.linspace(-1, 2, size).to(device).requires_grad_() for size in sizes]
+        optimizer = torch.optim.AdamW(weights, lr=0.1)
+        for _ in range(3):
+            for weight in weights:
+                weight.grad = torch.linspace(1, 3, len(weight)).to(device)
+            optimizer.step()
+            torch_xla.sync()
+        return torch.cat([weight.detach().cpu() for weight in weights])
+
+    torch.testing.assert_close(trained("xla"), trained("cpu"))
+    assert 1 <= len(set(re.findall(r"localneuron_\w+", built_texts[-1]))) <= 2 or not cpu.processor()

@@ -16,6 +16,7 @@ MARK_PREFIX = "localneuron."
 SCOPE_SEPARATOR = "|"
 # Rows of ranks, the shorter ones padded with -1, and the width of an empty table.
 RANK_TABLES = {"replica_groups": 0, "source_target_pairs": 2}
+_NOT_INLINED = '{mhlo.frontend_attributes = {inlineable = "false"}}'
 
 
 def to_text(graph: Graph, *, sources: bool = True, aliases: Mapping[int, int] | None = None) -> str:
@@ -26,6 +27,12 @@ def to_text(graph: Graph, *, sources: bool = True, aliases: Mapping[int, int] | 
     results = _types(output.type for output in graph.outputs)
     printer.lines.append(f"module @graph {{\nfunc.func @main({parameters}) -> ({results}) {{")
     printer.body(graph, "func.return")
+    for number, function in enumerate(printer.functions):
+        results = _types(output.type for output in function.outputs)
+        printer.lines.append(
+            f"}}\nfunc.func private @f{number}({printer.declare(function.inputs)}) -> ({results}) {{"
+        )
+        printer.body(function, "func.return")
     return "\n".join([*printer.lines, "}", "}", ""])
 
 
@@ -66,6 +73,7 @@ def _attribute(name: str, value: Any) -> str:
 class _Printer:
     def __init__(self, sources: bool) -> None:
         self.lines: list[str] = []
+        self.functions: list[Graph] = []  # Those that the lines so far call.
         self._sources = sources
         self._names: dict[Node, str] = {}
         self._numbers = itertools.count()
@@ -93,12 +101,23 @@ class _Printer:
                 lines.append(f"  {name}{around[0]}({operands}{around[1]}{location}")
             elif node.op == "result":
                 names[node] = f"{names[node.operands[0]]}#{node.attrs['index']}"
+            elif node.op == "call":
+                self._call(node)
             else:
                 self._operator(node)
                 if not (node.regions or node.is_tuple or "combiner" in node.attrs):
                     head, _, rest = lines[-1].removesuffix(self._location(node.source)).partition("(")
                     arounds[form] = head[head.index(" = ") :], rest[rest.index(")") :]
         lines.append('  "{}"({}) : ({}) -> ()'.format(terminator, *self._uses(graph.outputs)))
+
+    def _call(self, node: Node) -> None:
+        """Print a call of a function, which XLA is told not to inline."""
+        names, types = self._uses(node.operands)
+        self.lines.append(
+            f"  {self._name(node)}:{len(node.result_types)} = func.call @f{len(self.functions)}({names}) "
+            f"{_NOT_INLINED} : ({types}) -> ({_types(node.result_types)})"
+        )
+        self.functions += node.regions
 
     def _operator(self, node: Node) -> None:
         op, attrs = node.op, dict(node.attrs)

@@ -14,9 +14,10 @@ from localneuron.errors import NotBuiltError
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node, reachable
 from localneuron.graph.types import NUMPY_TYPES
-from localneuron.host import xla
+from localneuron.host import cpu, xla
 from localneuron.host.fusion_barriers import add_fusion_barriers
 from localneuron.host.interpreter import Run
+from localneuron.host.offsets import with_shared_slices
 from localneuron.host.precision import with_fast_roundings
 from localneuron.status import NrtError, Status
 
@@ -145,7 +146,8 @@ def _graph_of(step: _Step) -> Graph:
 
 def build_executable(graph: Graph, aliases: Mapping[int, int] | None) -> xla.Executable:
     """Build a graph that has no runtime operators. The executable may give extra outputs."""
-    return xla.Executable(with_fast_roundings(add_fusion_barriers(graph)), aliases)
+    graph, processor = with_fast_roundings(add_fusion_barriers(graph)), cpu.processor()
+    return xla.Executable(with_shared_slices(graph, processor) if processor else graph, aliases)
 
 
 class SegmentedExecutable:

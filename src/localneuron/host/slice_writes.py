@@ -12,7 +12,7 @@ _MOST_WRITES_PASSED = 8
 _MOST_OPERANDS = 8  # Of one concatenation. Equal small ones share their code.
 
 
-def _starts(node: Node) -> list[int] | None:
+def write_starts(node: Node) -> list[int] | None:
     """Return where a `dynamic_update_slice` writes, if that is constant and within the buffer."""
     if node.op != "dynamic_update_slice":
         return None
@@ -24,7 +24,7 @@ def _starts(node: Node) -> list[int] | None:
 
 def _side(before: Node, after: Node) -> tuple[int, bool] | None:
     """Return the dimension in which two writes adjoin, and whether the later one comes first there."""
-    old, new = _starts(before), _starts(after)
+    old, new = write_starts(before), write_starts(after)
     if old is None or new is None:
         return None
     spans = zip(old, before.operands[1].shape, new, after.operands[1].shape, strict=True)
@@ -57,7 +57,7 @@ def _read_past_writes(node: Node) -> Node | None:
         return None
     x, lows, highs = node.operands[0], node.attrs["start_indices"], node.attrs["limit_indices"]
     for _ in range(_MOST_WRITES_PASSED):
-        if (starts := _starts(x)) is None:
+        if (starts := write_starts(x)) is None:
             break
         firsts, ends = ([at - start for at, start in zip(y, starts, strict=True)] for y in (lows, highs))
         spans = list(zip(firsts, ends, x.operands[1].shape, strict=True))
@@ -121,7 +121,7 @@ def merge_slice_writes(graph: Graph) -> Graph:
 
     Writes that are only read back, as when the gates of a recurrent cell change in place, are dropped.
     """
-    if any(node.op == "slice" and _starts(node.operands[0]) is not None for node in graph.nodes):
+    if any(node.op == "slice" and write_starts(node.operands[0]) is not None for node in graph.nodes):
         graph = rewrite(graph, _read_past_writes, deep=False)
     graph = _join_padded_sums(graph)
     if not (runs := _runs(graph)):

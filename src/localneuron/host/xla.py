@@ -9,6 +9,7 @@ import re
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from types import SimpleNamespace
@@ -25,6 +26,8 @@ from localneuron.graph.types import NUMPY_TYPES, Shape, TensorType
 from localneuron.host import cpu, precision, signatures
 from localneuron.host.cpu_kernels.base import CpuKernel, cpu_kernel_of
 from localneuron.host.executables import ExecutableCache
+from localneuron.host.outlining import outlined
+from localneuron.host.workers import Workers
 from localneuron.locks import fork_safe
 
 from jaxlib import _jax, xla_client  # isort: skip
@@ -163,15 +166,19 @@ def _without_narrowed_operands(graph: Graph) -> Graph:
     return rewrite(graph, dual) if is_affected else graph
 
 
+def _text(graph: Graph, aliases: Mapping[int, int] | None) -> str:
+    return printer.to_text(outlined(graph), sources=False, aliases=aliases)
+
+
 def _load_or_build(started: _Client, graph: Graph, aliases: Mapping[int, int] | None) -> Any:
     graph = _without_narrowed_operands(graph)
-    host_cache, text = _active_cache.get(), printer.to_text(graph, sources=False, aliases=aliases)
+    host_cache, text = _active_cache.get(), _text(graph, aliases)
 
     def build() -> Any:
         loaded = _build(started, text)
         if any(map(precision.is_narrow_matmul, graph.walk())) and _has_bare_bf16_matmul(loaded):
             wide = precision.without_narrow_matmuls(graph)
-            return _build(started, printer.to_text(wide, sources=False, aliases=aliases))
+            return _build(started, _text(wide, aliases))
         return loaded
 
     # Machine code is only safe on a processor that is known to be the same.
@@ -220,19 +227,32 @@ _registering = fork_safe(threading.Lock())
 _capsule = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCapsule_New", ctypes.pythonapi))
 
 
-def _register_cpu_kernels(started: _Client, graph: Graph) -> bool:
-    """Build the graph's CPU kernels and register them by name. Return whether it has any."""
-    kernels = {kernel: node for node in graph.walk() if (kernel := cpu_kernel_of(node))}
-    for kernel, node in kernels.items():
-        if kernel not in _registered:
-            from localneuron.host.cpu_kernels import jit  # Most small graphs never need LLVM.
+def _register_cpu_kernels(started: _Client, graph: Graph) -> Future[None] | None:
+    """Register the graph's CPU kernels by name, if it has any, and start to build their code.
 
+    XLA needs only their entry points, so it can build the rest of the graph meanwhile.
+    """
+    kernels = {kernel: node for node in graph.walk() if (kernel := cpu_kernel_of(node))}
+    if not kernels:
+        return None
+    from localneuron.host.cpu_kernels import jit  # Most small graphs never need LLVM.
+
+    host_cache = _active_cache.get()
+    with _registering:
+        new = {kernel: node for kernel, node in kernels.items() if kernel not in _registered}
+        for kernel, entry in jit.entries(new, started.threads, host_cache).items():
+            _jax.register_custom_call_target(kernel.name, _capsule(entry, None, None), "Host", 1)
+            _registered.add(kernel)
+
+    def build_all() -> None:
+        for kernel, node in kernels.items():
             with _registering:
-                if kernel not in _registered:
-                    entry = jit.build(kernel, node, started.threads, _active_cache.get())
-                    _jax.register_custom_call_target(kernel.name, _capsule(entry, None, None), "Host", 1)
-                    _registered.add(kernel)
-    return bool(kernels)
+                jit.build(kernel, node, started.threads, host_cache)
+
+    builder = Workers(1, "localneuron-kernels")
+    built = builder.submit(build_all)
+    builder.close()
+    return built
 
 
 def _set_arena_size(nbytes: int) -> None:
@@ -259,9 +279,13 @@ class Executable:
     def __init__(self, graph: Graph, aliases: Mapping[int, int] | None = None) -> None:
         """Load or build `graph`. A call consumes the inputs in `aliases`, and reuses them for outputs."""
         started = _started()
-        has_kernels = _register_cpu_kernels(started, graph)
-        self._loaded = _load_or_build(started, graph, aliases)
-        self._arena_bytes = self._loaded.get_compiled_memory_stats().temp_size_in_bytes if has_kernels else 0
+        kernels = _register_cpu_kernels(started, graph)
+        try:
+            self._loaded = _load_or_build(started, graph, aliases)
+        finally:
+            if kernels:
+                kernels.result()
+        self._arena_bytes = self._loaded.get_compiled_memory_stats().temp_size_in_bytes if kernels else 0
         # Made once: without them, each call describes each of its results anew in Python.
         self._handlers = [
             _jax.array_result_handler(

@@ -2,7 +2,7 @@
 
 import ctypes
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -44,9 +44,7 @@ def _compiled(text: str) -> bytes:
         return bytes(machine.emit_object(module))
 
 
-def _address(
-    functions: Sequence[Function], name: str, features: str, host_cache: ExecutableCache | None
-) -> int:
+def _load(functions: Sequence[Function], features: str, host_cache: ExecutableCache | None) -> None:
     declarations = {line: None for function in functions for line in function.declarations}
     attributes = f'attributes #0 = {{ {_ATTRIBUTES} "target-features"="{features}" }}'
     text = "\n".join([*declarations, *map(str, functions), attributes])
@@ -58,7 +56,6 @@ def _address(
     engine = _compiler()[2]
     engine.add_object_file(binding.ObjectFileRef.from_data(bytes(code)))
     engine.finalize_object()
-    return int(engine.get_function_address(name))
 
 
 _launchers: set[int] = set()  # By their number of threads.
@@ -70,15 +67,35 @@ def arena_words() -> "ctypes.Array[ctypes.c_int64]":
     return (ctypes.c_int64 * 2).from_address(_compiler()[2].get_global_value_address(launch.ARENA))
 
 
-def build(kernel: CpuKernel, node: Node, threads: int, host_cache: ExecutableCache | None) -> int:
-    """Return the address of the kernel's entry. Calls must not overlap, and `threads` must not change."""
+def entries(
+    kernels: Mapping[CpuKernel, Node], threads: int, host_cache: ExecutableCache | None
+) -> dict[CpuKernel, int]:
+    """Return the address of each new kernel's entry point, which may be called once `build` has returned.
+
+    Calls of this and of `build` must not overlap, and `threads` must not change.
+    """
     if threads not in _launchers:
-        _address(launch.launcher(threads), launch.LAUNCH, "", host_cache)
+        _load(launch.launcher(threads), "", host_cache)
         _launchers.add(threads)
-    name, buffers = kernel.name, len(node.operands) + len(node.result_types)
-    code = Function(f"{name}_task", "void", ["ptr", "i64"])
+    if kernels:
+        _load(
+            [launch.entry(each.name, x.result_types[0].nbytes) for each, x in kernels.items()], "", host_cache
+        )
+    return {kernel: int(_compiler()[2].get_function_address(kernel.name)) for kernel in kernels}
+
+
+def build(kernel: CpuKernel, node: Node, threads: int, host_cache: ExecutableCache | None) -> None:
+    """Put the kernel's code behind its entry point, unless that has been done."""
+    name, engine = kernel.name, _compiler()[2]
+    work = (ctypes.c_int64 * 2).from_address(engine.get_global_value_address(launch.work_of(name)))
+    if work[0]:
+        return
+    code, buffers = (
+        Function(f"{name}_task", "void", ["ptr", "i64"]),
+        len(node.operands) + len(node.result_types),
+    )
     table, task = code.parameters
     tasks = kernel.write_task(code, [(table + 8 * n).load("ptr") for n in range(buffers)], task, threads)
     code.line("ret void")
-    entry = launch.entry(name, f"{name}_task", tasks, node.result_types[0].nbytes)
-    return _address([code, entry], name, kernel.processor.features, host_cache)
+    _load([code], kernel.processor.features, host_cache)
+    work[:] = [engine.get_function_address(f"{name}_task"), tasks]

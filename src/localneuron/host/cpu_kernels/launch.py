@@ -210,13 +210,14 @@ def launcher(threads: int) -> list[Function]:
     return [_work(threads), _help(threads), _launch(threads)]
 
 
-def entry(name: str, task: str, tasks: int, result_bytes: int) -> Function:
+def work_of(name: str) -> str:
+    """Name the two words that an entry point reads: the address of its task, and the number of tasks."""
+    return f"{name}_work"
+
+
+def entry(name: str, result_bytes: int) -> Function:
     code = Function(name, "ptr", ["ptr"])
-    arguments = (
-        code.parameters[0],
-        Value(code, "ptr", f"@{task}"),
-        code.constant(tasks),
-        code.constant(result_bytes),
-    )
+    work = code.shared_words(work_of(name), 2)
+    arguments = code.parameters[0], work.load("ptr"), (work + 8).load("i64"), code.constant(result_bytes)
     code.line(f"ret {code.call('ptr', LAUNCH, *arguments)}")
     return code

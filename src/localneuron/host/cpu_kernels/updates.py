@@ -7,9 +7,10 @@ dimension, such as a convolution's taps. This kernel makes a single flat pass, i
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node
-from localneuron.host.cpu_kernels.base import cpu_kernel_of
-from localneuron.host.cpu_kernels.elementwise import Elementwise
+from localneuron.host.cpu_kernels.base import CpuKernel, cpu_kernel_of
+from localneuron.host.cpu_kernels.formula import Formula, VectorWriter
 from localneuron.host.cpu_kernels.fusion import FLOATS, Region, is_elementwise, merged
 from localneuron.host.cpu_kernels.llvm import Function, Value
 from localneuron.host.cpu_kernels.packing import Pack, PackTaps
@@ -17,18 +18,43 @@ from localneuron.host.cpu_kernels.vectors import Processor
 
 _FEWEST_ELEMENTS = 2
 _FEWEST_NODES = 2
+_MOST_IN_ONE_TASK, _TASKS_OF_A_THREAD = 2**13, 8
 _MOST_NODES = 40  # With two operands each, they stay within a kernel's number of buffers.
 
 
 @dataclass(frozen=True)
-class Update(Elementwise):
-    """Computes a formula of one long row, in place."""
+class Update(CpuKernel):
+    """Computes a formula of one row, in place. The row's length is an operand, so weights share the code.
 
-    unread: int  # The operands after the formula's, which only make the kernel wait for them.
+    The formula's operands come first, then the length, and then those that are `unread`.
+    """
+
+    formula: Formula
+    unread: int  # They only make the kernel wait.
+    is_parallel: bool
 
     def write_task(self, code: Function, buffers: Sequence[Value], task: Value, threads: int) -> int:
-        inputs = len(self.formula.inputs)
-        return super().write_task(code, [*buffers[:inputs], *buffers[inputs + self.unread :]], task, threads)
+        formula, lanes, zero = self.formula, self.processor.lanes, code.constant(0)
+        inputs, tasks = len(formula.inputs), threads * _TASKS_OF_A_THREAD if self.is_parallel else 1
+        length = buffers[inputs].load("i64")
+        buffers = [*buffers[:inputs], *buffers[inputs + 1 + self.unread :]]
+        scalars = VectorWriter(formula, buffers, self.processor, zero, zero, None)
+        for number in (n for n, term in enumerate(formula.terms) if not term.varies_along_rows):
+            scalars.value(number)
+
+        def store(column: Value, count: Value | None) -> None:
+            place = VectorWriter(formula, buffers, self.processor, zero, column, count)
+            place.known = dict(scalars.known)
+            place.store_all()
+
+        vectors = length // lanes
+        first, end = (vectors * number // tasks * lanes for number in (task, task + 1))
+        with code.when(first < end):
+            for step in code.range(end - first, lanes):
+                store(first + step, None)
+        with code.when(task.equals(tasks - 1) & (end < length)):
+            store(end, length - end)
+        return tasks
 
 
 @dataclass(frozen=True)
@@ -82,7 +108,9 @@ def fuse_updates(graph: Graph, processor: Processor, aliases: Mapping[int, int])
         # XLA copies a weight first, unless it can tell that the backward pass has already read it.
         readers = [user for x in overwritten if x is not None for user in graph.users[x] if user in new]
         after = [new[x] for x in readers if isinstance(cpu_kernel_of(x), Pack | PackTaps)][1:][-1:]
-        call = Update(processor, 1, formula, len(after)).node([*inputs, *after], *(x.type for x in exits))
+        of_any_length = Formula(0, tuple(term._replace(rows=()) for term in formula.terms), formula.results)
+        kernel = Update(processor, of_any_length, len(after), region.columns > _MOST_IN_ONE_TASK)
+        call = kernel.node([*inputs, ops.full((), region.columns, "i64"), *after], *(x.type for x in exits))
         positions = tuple(None if x is None else inputs.index(x) for x in overwritten)
         call = call.clone(call.operands, output_operand_aliases=_Overwrites(positions))
         return dict(zip(exits, call.results(), strict=True))
