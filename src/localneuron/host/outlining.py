@@ -14,7 +14,17 @@ _KERNELS = ops.MATRIX | frozenset(
     "concatenate custom_call dynamic_update_slice gather map reduce reduce_window scatter while".split()
 )
 _REPEATED = frozenset("bitcast_convert broadcast_in_dim constant iota reshape slice transpose".split())
-_MOST_KERNELS_IN_ONE, _KERNELS_IN_A_FUNCTION = 1000, 200
+_MOST_KERNELS_IN_ONE, _MOST_LARGE_KERNELS_IN_ONE, _KERNELS_IN_A_FUNCTION = 1000, 4000, 200
+_SMALL_BYTES = 2**24
+
+
+def _is_long(graph: Graph) -> bool:
+    """Functions take up to a fifth more memory. Small tensors make that harmless, and reuse memory most."""
+    kernels = [node for node in graph.nodes if node.op in _KERNELS]
+    if len(kernels) <= _MOST_KERNELS_IN_ONE:
+        return False
+    is_small = sum(type.nbytes for node in kernels for type in node.result_types) <= _SMALL_BYTES
+    return is_small or len(kernels) > _MOST_LARGE_KERNELS_IN_ONE
 
 
 def _parts(graph: Graph) -> dict[Node, int]:
@@ -31,7 +41,7 @@ def _parts(graph: Graph) -> dict[Node, int]:
 
 def outlined(graph: Graph) -> Graph:
     """Return a graph of `call` nodes in place of a long one, and any other as it is."""
-    if sum(node.op in _KERNELS for node in graph.nodes) <= _MOST_KERNELS_IN_ONE:
+    if not _is_long(graph):
         return graph
     parts = _parts(graph)
     count = max(parts.values()) + 1
