@@ -45,7 +45,7 @@ def _varying(graph: Graph) -> dict[Node, dict[int, int]]:
             alike[node.op, node.type, node.attrs.get("strides"), *(x.type for x in node.operands)][node] = (
                 starts
             )
-    found = {}
+    found: dict[Node, dict[int, int]] = {}
     for group in alike.values():
         if len(set(map(tuple, group.values()))) >= _FEWEST_OFFSETS:
             dims = [

@@ -81,7 +81,7 @@ def _as_pieces(x: Node) -> _Pieces:
     if x.op == "pad" and not any(x.attrs["interior_padding"]):
         (part, zero), starts = x.operands, x.attrs["edge_padding_low"]
         is_within = min(*starts, *x.attrs["edge_padding_high"]) >= 0
-    elif is_within := (starts := _starts(x)) is not None:
+    elif is_within := (starts := write_starts(x)) is not None:
         zero, part = x.operands[:2]
     if is_within and part.size and ops.splat_value(zero) == 0:
         dims = [d for d in range(x.rank) if part.shape[d] != x.shape[d]]
