@@ -330,7 +330,7 @@ def expert_parallel(folder, tensor=1):
     parallel_layers.load(folder / "untagged", fresh := mixed_job(tensor)[0])
     has_own_part_of(fresh, weights)
     with pytest.raises(NotImplementedError, match="not supported without capacity factor"):
-        Mixed(2)(tokens_of(0, 0))
+        Mixed(2).to(get_device())(tokens_of(0, 0).to(get_device()))
     with pytest.raises(ValueError, match="expert-parallel degree of 2, and the job has 1"):
         nxd.load_checkpoint(folder, "zero", mixed_job(tensor, degree=1)[0])
     with pytest.raises(RuntimeError, match="not divisible by expert_model_parallel_size"):
