@@ -229,3 +229,26 @@ def test_the_demo_runs_two_ranks_on_the_cpu(checkpoint, tmp_path):
     )
     expected = tokenizer.decode(greedy(reference, torch.tensor([[4, 9, 2]]), 16)[0], skip_special_tokens=True)
     assert done.returncode == 0 and done.stdout.count(f"Output 0: {expected}") == 2, done.stderr
+
+
+@pytest.mark.exhaustive
+def test_a_dry_check_of_fused_speculation_accepts_every_draft_token(checkpoint, tmp_path):
+    with_tokenizer(folder := shutil.copytree(checkpoint(num_hidden_layers=1)[1], tmp_path / "model"))
+    flags = (
+        "--enable-fused-speculation --speculation-length 4 --seq-len 22 --prompt w4 --compiled-model-path out"
+    )
+    words = (
+        *LLAMA,
+        "--model-path",
+        folder,
+        "--draft-model-path",
+        folder,
+        *flags.split(),
+        "--pad-token-id",
+        "1",
+    )
+    (folder / "generation_config.json").write_text("{}")
+    done = command("localneuron", "check", "--dry", "--", "inference_demo", *words, cwd=tmp_path)
+    printed = done.stdout + done.stderr
+    assert done.returncode == 0, printed
+    assert "fused_speculation_model: 5 executions" in printed and "leave out rejected draft tokens" in printed

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from localneuron import differences
 from localneuron.errors import DeviceValueError, warn
-from localneuron.libraries import extras, options
+from localneuron.libraries import dry_run, extras, options
 from localneuron.libraries.decoder.heads import share
 from localneuron.libraries.nxdi import chunked_prefill, lora, sampling, wrapper
 from localneuron.libraries.nxdi.application import NeuronApplicationBase
@@ -56,6 +56,10 @@ _ROWS_IGNORED = differences.DeviceFault(
     "whatever its `seq_ids`. We write the rows that it names.",
     "real library",
     fix="Set is_continuous_batching=True.",
+)
+_REJECTIONS = differences.IgnoredOption(
+    "Draft tokens that the target rejects, in a dry run",
+    "With zeros for results, every draft token is accepted. So the predicted TPOT is the best case.",
 )
 differences.Harmless("`slot_mapping` of `forward` follows from the positions and `block_table`.")
 
@@ -231,6 +235,8 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
         batch = Requests(input_ids, starts, ends, rows, params, adapters, blocks, more)
         log.debug("%s: input_ids=%s, starts=%s, seq_ids=%s", model.tag, input_ids, starts, rows)
         outputs = wrapper.run(model, batch)
+        if "speculation" in model.tag and dry_run.is_active():
+            _REJECTIONS.note("rejected draft tokens")
         self.kv_cache_populated = True
         return self._output(outputs, ends - 1 if lowest == 0 else starts)
 
@@ -399,6 +405,8 @@ class NeuronBaseForCausalLM(NeuronApplicationBase):
             output.medusa_candidates = candidates  # [batch, tokens, heads, ranks]
         if settings.enable_fused_speculation:
             tokens, counts = outputs[:2]
+            if dry_run.is_active():  # A count of zero would never end a generation.
+                counts = torch.full_like(counts, tokens.shape[1])
             kept = tokens.masked_fill(torch.arange(tokens.shape[1]) >= counts, self.config.pad_token_id or 0)
             after = positions[:, None] + counts
             mask = (torch.arange(settings.max_length) < after).int()
