@@ -98,7 +98,8 @@ def _join_padded_sums(graph: Graph) -> Graph:
         if node.op != "add":
             return None
         left, right = (sums.get(x) or _as_pieces(x) for x in node.operands)
-        dims, rests = {left.dim, right.dim} - {None}, [x.rest for x in (left, right) if x.rest is not None]
+        dims = {x.dim for x in (left, right) if x.dim is not None}
+        rests = [x.rest for x in (left, right) if x.rest is not None]
         if len(dims) != 1 or len(rests) > 1 or left.starts.keys() & right.starts.keys():
             return None
         pieces = _Pieces(dim := dims.pop(), dict(sorted((left.starts | right.starts).items())), *rests)

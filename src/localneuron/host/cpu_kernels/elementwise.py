@@ -52,6 +52,7 @@ class Elementwise(CpuKernel):
 
 
 _FEWEST_ELEMENTS, _FEWEST_ELEMENTS_IN_LOOP, _FEWEST_COLUMNS = 2**12, 2**7, 8
+_GOOD_RUN = 16  # An input that has only shorter ones is better stored.
 _FEWEST_COPIED = 2**15
 _MOST_NODES = 28  # With three operands each, they stay within a kernel's number of buffers.
 _MOST_TRIVIAL_NODES = 2
@@ -123,7 +124,8 @@ def _region(graph: Graph, group: _Group, stored: Container[Node]) -> Region | No
     columns = size = group.nodes[0].size
     for x in (x for x in inputs if x.size > 1):
         ends = (view.along(range(x.rank))[-1] for view in views.choices(x))
-        columns = math.gcd(columns, max((run for run, stride in ends if stride <= 1), default=size))
+        runs = [run for run, stride in ends if stride <= 1]
+        columns = math.gcd(columns, next((run for run in runs if run >= _GOOD_RUN), max(runs, default=size)))
     is_joined = all(user.op == "concatenate" for x in group.stored for user in graph.users[x])
     sources = [
         _source(x, sliced=not is_joined) for y in group.nodes for x in whole_operands(y) if x in inputs

@@ -33,6 +33,7 @@ _VERSION = {8: 24, 16: 0, 24: 3 << 32}  # In the metadata: the size of the versi
 _USERS, _FINISHED, _TASK, _TASKS, _BUFFERS, _RANGES = 0, 8, 16, 24, 32, 64
 _CACHE_LINE = 64
 _FEWEST_BYTES_TO_ADVISE = 2**16
+_M_MMAP_THRESHOLD, _M_TRIM_THRESHOLD, _MOST_KEPT = -3, -1, 2**26
 _MOST_BUFFERS = 96
 _HAS_FAILED = 8 * _MOST_BUFFERS  # A word after the pointers to the buffers.
 _MOST_ON_STACK = 2**16
@@ -157,6 +158,18 @@ def _ask_for_huge_pages(frame: Value, size: Value) -> None:
             (arena + 8).store(result)
             advice = code.constant(mmap.MADV_HUGEPAGE, "i32")
             code.call("i32", "madvise", result - reach & -mmap.PAGESIZE, reach * 2, advice)
+            _keep_between_calls(reach)
+
+
+def _keep_between_calls(size: Value) -> None:
+    """Have glibc keep a freed block of this size, if it is up to twice the 32 MiB that it keeps anyway.
+
+    Such a block has too few huge pages to hide the faults at its two ends.
+    """
+    code = size.code
+    with code.when((size - _MOST_KEPT // 2 + 2**12).compare("icmp ult", _MOST_KEPT // 2)):
+        for option, limit in (_M_MMAP_THRESHOLD, _MOST_KEPT), (_M_TRIM_THRESHOLD, 2 * _MOST_KEPT):
+            code.call("i32", "mallopt", code.constant(option, "i32"), code.constant(limit, "i32"))
 
 
 def _ask_xla(frame: Value, function: int, size: int, *fields: Index) -> Value:
