@@ -5,7 +5,7 @@ XLA builds only what the library has no kernel for, and the regions that are lar
 
 import weakref
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from concurrent.futures import wait
+from functools import partial
 from operator import itemgetter
 from typing import Any, Protocol, TypeVar
 
@@ -15,7 +15,7 @@ from localneuron.graph.ir import Graph, Node
 from localneuron.graph.types import TensorType
 from localneuron.host import cpu, regions, xla
 from localneuron.host.regions import Region
-from localneuron.host.workers import Workers
+from localneuron.host.workers import in_parallel
 
 Value = Any  # One of the library's tensors.
 Kernel = Callable[..., Value]  # From an operator's operands to its result, or to a list of several.
@@ -61,15 +61,9 @@ def _build_all(wanted: Collection[Region], build: Callable[[Graph], Run]) -> dic
     host = cpu.processor(), cpu.has_bf16_instructions()
     distinct = {region.signature: region for region in wanted}
     found = {signature: run for signature in distinct if (run := _built.get((signature, host)))}
-    missing = [region for signature, region in distinct.items() if signature not in found]
-    workers = Workers(min(xla.thread_count(), len(missing)), "localneuron-build")
-    builds = {region.signature: workers.submit(build, region.graph()) for region in missing}
-    workers.close()
-    try:
-        for signature, future in builds.items():
-            found[signature] = _built[signature, host] = future.result()
-    finally:
-        wait([future for future in builds.values() if not future.cancel()])
+    missing = {key: partial(build, region.graph()) for key, region in distinct.items() if key not in found}
+    for signature, run in zip(missing, in_parallel(missing.values(), xla.thread_count()), strict=True):
+        found[signature] = _built[signature, host] = run
     return found
 
 

@@ -25,6 +25,7 @@ from localneuron.host.precision import widen
 from localneuron.host.rounding import round_stochastically
 from localneuron.host.segments import Exchange, SegmentedExecutable, build_executable
 from localneuron.host.slice_writes import merge_slice_writes
+from localneuron.host.workers import in_parallel
 from localneuron.locks import fork_safe
 
 
@@ -38,6 +39,14 @@ class Weight(NamedTuple):
 
 _prepared: weakref.WeakValueDictionary[Hashable, xla.Buffer] = weakref.WeakValueDictionary()
 _preparing = fork_safe(threading.Lock())
+
+
+def _keys(precomputation: Precomputation, weights: Mapping[int, Weight]) -> tuple[str, Hashable | None]:
+    """Return the fingerprint of a precomputation, and the key of its result if models can share that."""
+    fingerprint = printer.fingerprint(precomputation.graph)
+    identities = tuple(weights[position].identity for position in precomputation.parameters)
+    is_shareable = len(precomputation.graph.outputs) == 1 and None not in identities
+    return fingerprint, (fingerprint, identities) if is_shareable else None
 
 
 class HostProgram:
@@ -87,26 +96,29 @@ class HostProgram:
         """Return the arguments that follow the inputs and any seed. `weights` are keyed by position."""
         salts = [xla.from_numpy(np.array(salt, np.uint32)) for salt in self._salts]
         with _preparing:
+            self._build_precomputations(weights)
             return salts + [
                 buffer
                 for precomputation in self._precomputations
                 for buffer in self._precompute(precomputation, weights)
             ]
 
+    def _build_precomputations(self, weights: Mapping[int, Weight]) -> None:
+        missing = {}
+        for each in self._precomputations:
+            fingerprint, key = _keys(each, weights)
+            if each.graph.nodes and fingerprint not in self._built and key not in _prepared:
+                missing[fingerprint] = partial(xla.Executable, each.graph)
+        self._built.update(zip(missing, in_parallel(missing.values(), xla.thread_count()), strict=True))
+
     def _precompute(self, precomputation: Precomputation, weights: Mapping[int, Weight]) -> list[xla.Buffer]:
         used = [weights[position] for position in precomputation.parameters]
-        fingerprint = printer.fingerprint(precomputation.graph)
-        identities = tuple(weight.identity for weight in used)
-        key = (
-            (fingerprint, identities)
-            if len(precomputation.graph.outputs) == 1 and None not in identities
-            else None
-        )
+        fingerprint, key = _keys(precomputation, weights)
         if (shared := _prepared.get(key)) is not None:
             return [shared]
         buffers = [xla.from_numpy(weight.array) for weight in used]
         if precomputation.graph.nodes:
-            if fingerprint not in self._built:
+            if fingerprint not in self._built:  # Another model's prepared copy has just gone.
                 self._built[fingerprint] = xla.Executable(precomputation.graph)
             buffers = self._built[fingerprint](buffers)
             for weight in used:

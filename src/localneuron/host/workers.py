@@ -3,8 +3,9 @@
 import contextvars
 import queue
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -38,3 +39,25 @@ class Workers:
     def close(self) -> None:
         for _ in range(self._count):
             self._calls.put(None)
+
+
+@contextmanager
+def meanwhile(calls: Collection[Callable[[], _T]], threads: int) -> Iterator[list[_T]]:
+    """Make the calls on up to so many threads while the block runs. The list then gets their results.
+
+    After an error, the calls that have not begun are dropped, and the others are waited for.
+    """
+    workers, results = Workers(min(threads, len(calls)), "localneuron-build"), list[_T]()
+    futures = [workers.submit(call) for call in calls]
+    workers.close()
+    try:
+        yield results
+        results += [future.result() for future in futures]
+    finally:
+        wait([future for future in futures if not future.cancel()])
+
+
+def in_parallel(calls: Collection[Callable[[], _T]], threads: int) -> list[_T]:
+    with meanwhile(calls, threads) as results:
+        pass
+    return results

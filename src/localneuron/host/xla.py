@@ -8,10 +8,10 @@ import platform
 import re
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -27,7 +27,7 @@ from localneuron.host import cpu, precision, signatures
 from localneuron.host.cpu_kernels.base import CpuKernel, cpu_kernel_of
 from localneuron.host.executables import ExecutableCache
 from localneuron.host.outlining import outlined
-from localneuron.host.workers import Workers
+from localneuron.host.workers import meanwhile
 from localneuron.locks import fork_safe
 
 from jaxlib import _jax, xla_client  # isort: skip
@@ -227,14 +227,11 @@ _registering = fork_safe(threading.Lock())
 _capsule = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCapsule_New", ctypes.pythonapi))
 
 
-def _register_cpu_kernels(started: _Client, graph: Graph) -> Future[None] | None:
-    """Register the graph's CPU kernels by name, if it has any, and start to build their code.
-
-    XLA needs only their entry points, so it can build the rest of the graph meanwhile.
-    """
+def _register_cpu_kernels(started: _Client, graph: Graph) -> list[Callable[[], None]]:
+    """Register the entry points of the graph's CPU kernels. Return the calls that build their code."""
     kernels = {kernel: node for node in graph.walk() if (kernel := cpu_kernel_of(node))}
     if not kernels:
-        return None
+        return []
     from localneuron.host.cpu_kernels import jit  # Most small graphs never need LLVM.
 
     host_cache = _active_cache.get()
@@ -243,16 +240,7 @@ def _register_cpu_kernels(started: _Client, graph: Graph) -> Future[None] | None
         for kernel, entry in jit.entries(new, started.threads, host_cache).items():
             _jax.register_custom_call_target(kernel.name, _capsule(entry, None, None), "Host", 1)
             _registered.add(kernel)
-
-    def build_all() -> None:
-        for kernel, node in kernels.items():
-            with _registering:
-                jit.build(kernel, node, started.threads, host_cache)
-
-    builder = Workers(1, "localneuron-kernels")
-    built = builder.submit(build_all)
-    builder.close()
-    return built
+    return [partial(jit.build, kernel, node, started.threads, host_cache) for kernel, node in kernels.items()]
 
 
 def _set_arena_size(nbytes: int) -> None:
@@ -280,11 +268,8 @@ class Executable:
         """Load or build `graph`. A call consumes the inputs in `aliases`, and reuses them for outputs."""
         started = _started()
         kernels = _register_cpu_kernels(started, graph)
-        try:
+        with meanwhile(kernels, started.threads):  # XLA needs only their entry points.
             self._loaded = _load_or_build(started, graph, aliases)
-        finally:
-            if kernels:
-                kernels.result()
         self._arena_bytes = self._loaded.get_compiled_memory_stats().temp_size_in_bytes if kernels else 0
         # Made once: without them, each call describes each of its results anew in Python.
         self._handlers = [

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _THRESHOLD_FOR_IMPORTS = 10_001  # Of new objects between two garbage collections.
 
 
-def _replace_gc_threshold(old: int, new: int) -> None:
+def _replace_gc_threshold(old: int, new: int) -> bool:
     """Collections take a fifth of a script's imports, so they are rarer until it first uses the device.
 
     From then on they are as in a plain run, since they decide when device memory is freed.
@@ -34,6 +34,7 @@ def _replace_gc_threshold(old: int, new: int) -> None:
     young, *others = gc.get_threshold()
     if young == old:
         gc.set_threshold(new, *others)
+    return young == old
 
 
 def _exclude_earlier_tests(bus: EventBus, held: Sequence[Core]) -> dict[int, int]:
@@ -61,8 +62,8 @@ class Recorder:
             _replace_gc_threshold(self._gc_threshold, _THRESHOLD_FOR_IMPORTS)
 
     def _end_start(self) -> None:
-        self._is_starting = False
-        _replace_gc_threshold(_THRESHOLD_FOR_IMPORTS, self._gc_threshold)
+        # While a step is recorded, the front end has its own threshold in place of ours.
+        self._is_starting &= not _replace_gc_threshold(_THRESHOLD_FOR_IMPORTS, self._gc_threshold)
 
     def reset(self, _: object = None) -> None:
         """Start afresh, as a forked child must. The files are created with the first entry."""

@@ -17,6 +17,7 @@ from localneuron.device.simulation import Simulation
 from localneuron.errors import LocalNeuronError
 from localneuron.frontends import embedding
 from localneuron.frontends.common import model_for
+from localneuron.frontends.garbage import without_collections
 from localneuron.host import xla
 from localneuron.simulations import current_simulation
 from localneuron.status import NrtError, Status
@@ -106,7 +107,8 @@ class Loader:
     def load(self, place: Place | None = None) -> None:
         """Load the models, or move them to other cores. If a move fails, the next call uses the old ones."""
         # Before the lock: a child that is forked while we hold it must fail, and not wait for it.
-        xla.start()
+        with without_collections():  # The first start imports JAX.
+            xla.start()
         embedding.follow_environment()
         embedding.watch_exit()
         check_open()
