@@ -15,6 +15,7 @@ from fuzzing import programs
 from localneuron.frontends.torch.aten_library import ATEN
 from localneuron.frontends.torch.lazy import warm_up
 from localneuron.graph import ops
+from localneuron.graph.attributes import DotDims
 from localneuron.graph.ir import Graph
 from localneuron.graph.types import NUMPY_TYPES, TensorType, finite_range, is_float, is_integer
 from localneuron.host import regions, xla
@@ -74,6 +75,33 @@ def test_elementwise_operators_agree_on_hard_values(dtype):
     values = np.delete(hard_values(dtype), 8) if is_float(dtype) else hard_values(dtype)
     tolerance = {"f32": 2e-6, "bf16": 8e-3, "f16": 1e-3}.get(dtype, 0)
     assert_tiers_agree(function, *np.meshgrid(values, values), tolerance=tolerance)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "bf16", "f64"])
+def test_a_large_select_keeps_every_bit(dtype):
+    values = np.resize([0.0, -0.0, 1.5, -np.inf, np.nan, 3e38, -2.0], (70, 80)).astype(NUMPY_TYPES[dtype])
+    x, flag = ops.parameter(TensorType(values.shape, dtype)), ops.parameter(TensorType((), "i1"))
+    graph = Graph([x, flag], [ops.select(x > 0, 7, x), ops.select(flag, x, -x), ops.select(~flag, x, -x)])
+    host = HostProgram(Checked(graph, []), [], aliases={}, library=ATEN)
+    found = host.run([xla.from_numpy(values), xla.from_numpy(np.array(True))])[0]
+    with np.errstate(invalid="ignore"):
+        expected = np.where(values > 0, values.dtype.type(7), values), values
+    assert [xla.to_numpy(y).tobytes() for y in found[:2]] == [y.tobytes() for y in expected]
+    np.testing.assert_array_equal(xla.to_numpy(found[2]).astype(float), -values.astype(float))
+
+
+@pytest.mark.parametrize(("left", "right"), itertools.product((0, 1), repeat=2))
+def test_a_large_matmul_takes_its_operands_in_any_layout(left, right):
+    values = np.random.default_rng(0).integers(-4, 5, (2, 160, 160)).astype(np.float32)
+    values[0, 3, 3] = np.inf
+    pair = ops.parameter(TensorType(values.shape, "f32"))
+    x, y = (ops.reshape(ops.slice_dim(pair, 0, i, i + 1), (160, 160)) for i in (0, 1))
+    row, dims = ops.broadcast_to(ops.slice_dim(y, 0, 0, 1), y.shape), DotDims((), (), (left,), (right,))
+    graph = Graph([pair], [ops.dot_general(x, y, dims), ops.dot_general(x, row, dims)])
+    found = HostProgram(Checked(graph, []), [], aliases={}, library=ATEN).run([xla.from_numpy(values)])[0]
+    for product, other in zip(found, (values[1], np.tile(values[1, :1], (160, 1))), strict=True):
+        with np.errstate(invalid="ignore"):
+            np.testing.assert_array_equal(product, np.tensordot(values[0], other, (left, right)))
 
 
 def test_a_subnormal_product_is_zero_and_the_program_keeps_its_own():

@@ -111,20 +111,32 @@ def buffers(graph: Graph, constants: set[Node]) -> list[Buffer]:
     reads: dict[Node, set[Node]] = {}  # For a value without storage, the stored ones behind it.
     first: dict[Node, int] = {}
     last: dict[Node, int] = {}
-    for step, node in enumerate(graph.nodes):
-        behind = set().union(*(reads.get(x, (x,)) for x in node.operands if x not in constant))
+
+    def is_fused(node: Node) -> bool:
         users = graph.users[node]
-        fused = len(set(users)) == 1 and users[0].op in ops.ELEMENTWISE and node not in outputs
-        fused = fused and not ops.is_runtime_op(node)  # Those read and write HBM.
-        is_saved = bool(users) and stages[users[-1]] - stages[node] > _NEAR_MATMULS
-        fused = fused and not is_saved and node.op != "scatter"  # DMA scatters, in HBM.
+        return (
+            node not in outputs
+            and users[0] is users[-1]
+            and users[0].op in ops.ELEMENTWISE
+            and stages[users[0]] - stages[node] <= _NEAR_MATMULS
+            and node.op != "scatter"  # DMA scatters, in HBM.
+            and not ops.is_runtime_op(node)  # Those read and write HBM too.
+        )
+
+    for step, node in enumerate(graph.nodes):
+        behind: set[Node] = set()
+        for x in node.operands:
+            if x not in constant:
+                behind.update(reads.get(x, (x,)))
         if not behind and (node.op in ops.ELEMENTWISE or node.op in _VIEWS):
             constant.add(node)
-        elif _is_view(node) or _is_generated(node, constant) or (fused and len(behind) <= 4):
+        elif _is_view(node) or (len(behind) <= 4 and is_fused(node)) or _is_generated(node, constant):
             reads[node] = behind
         else:
             first[node] = last[node] = step
-        last.update((x, step) for x in behind if x in first)
+        for x in behind:
+            if x in first:
+                last[x] = step
     # An output is written straight into the caller's tensor.
     written = set().union(
         *(reads.get(x, (x,)) for x in outputs if x.op in ("reshape", "result") or x in first)

@@ -98,6 +98,8 @@ class _Printer:
                 operands = ", ".join([names[x] for x in node.operands])
                 names[node] = name = f"%v{next(self._numbers)}"
                 location = self._location(node.source) if self._sources else ""
+                if "combiner" in node.attrs:
+                    operands += f") ({{{self._combiner(node.attrs['combiner'], node.dtype)}}})"
                 lines.append(f"  {name}{around[0]}({operands}{around[1]}{location}")
             elif node.op == "result":
                 names[node] = f"{names[node.operands[0]]}#{node.attrs['index']}"
@@ -105,9 +107,12 @@ class _Printer:
                 self._call(node)
             else:
                 self._operator(node)
-                if not (node.regions or node.is_tuple or "combiner" in node.attrs):
+                if not (node.regions or node.is_tuple):
                     head, _, rest = lines[-1].removesuffix(self._location(node.source)).partition("(")
-                    arounds[form] = head[head.index(" = ") :], rest[rest.index(")") :]
+                    tail = rest[rest.index(")") :]
+                    if "combiner" in node.attrs:  # Its region has names of its own.
+                        tail = tail[tail.index("})") + 2 :]
+                    arounds[form] = head[head.index(" = ") :], tail
         lines.append('  "{}"({}) : ({}) -> ()'.format(terminator, *self._uses(graph.outputs)))
 
     def _call(self, node: Node) -> None:

@@ -79,7 +79,7 @@ class TensorType(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return self.size * itemsize(self.dtype)
+        return math.prod(self.shape) * NUMPY_TYPES[self.dtype].itemsize
 
     def __str__(self) -> str:
         return _text(self)

@@ -21,8 +21,9 @@ _FEWEST_ELEMENTS = 2**16
 _DEEPEST = 100
 
 # Rough costs on one core, in seconds. They only have to tell a small model from a large one.
-_SAVED_PER_ELEMENT, _SAVED_PER_MULTIPLY = 0.5e-9, 1e-11
-_BUILD, _BUILD_PER_OPERATOR, _BUILD_PER_MATMUL = 0.04, 0.002, 0.08
+_SAVED_PER_ELEMENT, _SAVED_PER_MULTIPLY, _SAVED_PER_BATCHED_MULTIPLY = 0.5e-9, 0.4e-11, 2e-11
+_BUILD, _BUILD_PER_OPERATOR, _BUILD_PER_MATMUL = 0.025, 0.001, 0.03
+_LEAST_SAVED = 0.4  # In all. The first build has costs of its own.
 _EXPECTED_EXECUTIONS = 3
 
 
@@ -74,7 +75,8 @@ def _multiplications(node: Node) -> int:
 
 def _saved_seconds(node: Node) -> float:
     if node.op in ops.MATRIX:
-        return _multiplications(node) * _SAVED_PER_MULTIPLY
+        is_batched = node.op == "dot_general" and node.attrs["dot_dimension_numbers"].batch(0)
+        return _multiplications(node) * (_SAVED_PER_BATCHED_MULTIPLY if is_batched else _SAVED_PER_MULTIPLY)
     if node.op == "reduce":
         return node.operands[0].size * _SAVED_PER_ELEMENT
     return node.size * _SAVED_PER_ELEMENT if node.op in _FUSED else 0.0
@@ -128,7 +130,7 @@ def _roots(graph: Graph) -> dict[Node, Node]:
 def worth_building(graph: Graph) -> dict[Node, Region]:
     """Return, by root, the regions whose machine code saves more in a few executions than it costs."""
     total = sum(_saved_seconds(node) for node in graph.nodes if _is_large(node))
-    if total * _EXPECTED_EXECUTIONS < 10 * _BUILD:
+    if total * _EXPECTED_EXECUTIONS < _LEAST_SAVED:
         return {}
     roots = _roots(graph)
 

@@ -147,7 +147,9 @@ def _graph_of(step: _Step) -> Graph:
 def build_executable(graph: Graph, aliases: Mapping[int, int] | None) -> xla.Executable:
     """Build a graph that has no runtime operators. The executable may give extra outputs."""
     graph, processor = with_fast_roundings(add_fusion_barriers(graph)), cpu.processor()
-    return xla.Executable(with_shared_slices(graph, processor) if processor else graph, aliases)
+    executable = xla.Executable(with_shared_slices(graph, processor) if processor else graph, aliases)
+    executable.keep_memory_between_calls()
+    return executable
 
 
 class SegmentedExecutable:

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
-from functools import partial
+from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -63,9 +63,15 @@ class _Client:
         # Describes later buffers, without an import of jax's own types.
         sample = _jax.dlpack_managed_tensor_to_buffer(np.zeros(1).__dlpack__(), self.device, None)
         self.sharding, self._description = sample.sharding, sample.aval
+        self.describe, self.handler = lru_cache(4096)(self._describe), lru_cache(4096)(self._handler)
 
-    def describe(self, shape: Shape, dtype: np.dtype) -> Any:
+    def _describe(self, shape: Shape, dtype: np.dtype) -> Any:
         return self._description.update(shape=shape, dtype=dtype)
+
+    def _handler(self, type: TensorType) -> Any:
+        """Return what wraps a result. Without one, each call describes each of its results anew in Python."""
+        described = self.describe(type.shape, NUMPY_TYPES[type.dtype])
+        return _jax.array_result_handler(described, self.sharding, True, *_SKIP_CHECKS)
 
 
 class _Process:
@@ -271,13 +277,15 @@ class Executable:
         with meanwhile(kernels, started.threads):  # XLA needs only their entry points.
             self._loaded = _load_or_build(started, graph, aliases)
         self._arena_bytes = self._loaded.get_compiled_memory_stats().temp_size_in_bytes if kernels else 0
-        # Made once: without them, each call describes each of its results anew in Python.
-        self._handlers = [
-            _jax.array_result_handler(
-                started.describe(x.shape, NUMPY_TYPES[x.dtype]), started.sharding, True, *_SKIP_CHECKS
-            )
-            for x in graph.outputs
-        ]
+        self._handlers = [started.handler(x.type) for x in graph.outputs]
+
+    def keep_memory_between_calls(self) -> None:
+        """Keep glibc from giving a call's memory back, only to fault it in again in the next one.
+
+        It keeps twice the size of the largest block that was ever freed, of those under 32 MiB.
+        """
+        sizes = self._loaded.get_compiled_memory_stats()
+        np.empty(min(2 * (sizes.temp_size_in_bytes + sizes.output_size_in_bytes), 2**25 - 2**13), np.uint8)
 
     def __call__(self, arguments: Sequence[Buffer]) -> list[Buffer]:
         if has_large_arena := self._arena_bytes >= _FEWEST_BYTES_FOR_HUGE_PAGES:

@@ -8,6 +8,7 @@ import itertools
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import attrgetter
 from typing import NamedTuple
 
 from localneuron.compiler import memory
@@ -58,6 +59,9 @@ class _Value(NamedTuple):
     is_in_psum: bool = False  # A matmul's result, at most scaled and shifted by constants.
 
 
+_IS_CONSTANT, _OPERATORS, _FUNCTIONS = map(attrgetter, ("is_constant", "operators", "functions"))
+
+
 class _Fuser:
     def __init__(self, graph: Graph, chip: Chip, sbuf_bytes: int) -> None:
         self.graph, self.chip, self.engines, self.sbuf_bytes = graph, chip, chip.engines, sbuf_bytes
@@ -67,11 +71,12 @@ class _Fuser:
         self.clock = 0  # The bytes that have passed through SBUF.
 
     def run(self) -> None:
+        value_of = self.values.__getitem__
         for position, node in enumerate(self.graph.nodes):
-            operands = [self.values[x] for x in node.operands]
-            if ops.is_kernel(node):
+            operands = list(map(value_of, node.operands))
+            if node.op == "custom_call" and ops.is_kernel(node):
                 self.values[node] = self._kernel(node, position)
-            elif node.op not in ops.COLLECTIVES and all(value.is_constant for value in operands):
+            elif node.op not in ops.COLLECTIVES and all(map(_IS_CONSTANT, operands)):
                 self.values[node] = self._folded(node, operands)
             else:
                 self.values[node] = self._computed(node, operands, position)
@@ -262,7 +267,7 @@ class _Fuser:
         is_function = node.op in ops.TRANSCENDENTAL
         streams = [value for value in operands if not value.is_immediate] or operands
         stored = [value for value in streams if value.storage]
-        if len({value.storage for value in stored}) <= 1 and len({value.nbytes for value in stored}) <= 1:
+        if len(stored) <= 1 or len({(value.storage, value.nbytes) for value in stored}) == 1:
             # A function of one tensor joins the pass that is pending on it.
             for value in operands:
                 if value.is_immediate:
@@ -271,11 +276,12 @@ class _Fuser:
             is_affine = node.op in _AFFINE_OPS and sum(not value.is_constant for value in operands) == 1
             if stream.is_in_psum and is_affine:  # It is folded into the weights and the bias.
                 return stream
-            return stream._replace(
-                is_constant=False,
-                is_in_psum=False,
-                operators=max(value.operators for value in streams) + 1,
-                functions=max(value.functions for value in streams) + is_function,
+            operators, functions = (
+                max(map(_OPERATORS, streams)) + 1,
+                max(map(_FUNCTIONS, streams)) + is_function,
+            )
+            return _Value(
+                stream.storage, stream.nbytes, stream.layout, False, stream.is_immediate, operators, functions
             )
         # One multiply or add on the way in is free, and so is reading straight from PSUM.
         ready = tuple(x for x, value in zip(node.operands, operands, strict=True) if _needs_a_pass(value))

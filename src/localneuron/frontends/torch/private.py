@@ -54,6 +54,12 @@ DEVICE = torch.device("xla", 0)
 to_dlpack: Callable[[Tensor], Any] = _C._to_dlpack
 from_dlpack: Callable[[Any], Tensor] = _C._from_dlpack
 
+
+def onednn_matmul(x: Tensor, y: Tensor) -> Tensor:
+    """Multiply two fp32 matrices with oneDNN, which only some builds of PyTorch have."""
+    return torch.ops.mkldnn._linear_pointwise.default(x, y.t(), None, "none", [], "")
+
+
 DECOMPOSITIONS: Mapping[Any, Callable[..., Any]] = torch._decomp.decomposition_table
 MODULE_CALL_CODE = torch.nn.Module._call_impl.__code__
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from localneuron.frontends.torch import private
 from localneuron.frontends.torch.aten_library.elementwise import WIDE_UNSIGNED, Maker
 from localneuron.frontends.torch.aten_library.movement import padded
 from localneuron.frontends.torch.dtypes import TORCH_DTYPES
@@ -18,6 +19,9 @@ from localneuron.host.interpreter import Kernel
 Ints = Sequence[int]
 
 _MOST_TAPS = 32  # In one dimension of a window.
+# `torch.mm` calls MKL, which has half of oneDNN's speed on AMD's CPUs, since it uses no AVX-512 there.
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
+_FEWEST_FOR_ONEDNN = 2**21  # Multiplications.
 _REDUCTIONS: dict[str, Kernel] = {
     "add": lambda x, dims: x.sum(dims, dtype=x.dtype),
     "and": torch.all,
@@ -76,6 +80,11 @@ def _reduce_window(node: Node) -> Kernel | None:
     return kernel
 
 
+def _onednn_matmul(x: Tensor, y: Tensor) -> Tensor:
+    """It reads a matrix by rows or by columns, and with no other strides."""
+    return private.onednn_matmul(x.contiguous(), y if y.t().is_contiguous() else y.contiguous())
+
+
 def _dot(node: Node) -> Kernel | None:
     if not is_float(node.dtype):
         return None
@@ -84,7 +93,8 @@ def _dot(node: Node) -> Kernel | None:
     orders = (*dims.batch(0), *rows, *dims.contracting(0)), (*dims.batch(1), *dims.contracting(1), *columns)
     batch = [math.prod(left.shape[d] for d in dims.batch(0))] if dims.batch(0) else []
     summed = math.prod(left.shape[d] for d in dims.contracting(0))
-    multiply = torch.bmm if batch else torch.mm
+    is_for_onednn = _HAS_ONEDNN and wide == torch.float32 and node.size * summed >= _FEWEST_FOR_ONEDNN
+    multiply: Kernel = torch.bmm if batch else _onednn_matmul if is_for_onednn else torch.mm
 
     def kernel(x: Tensor, y: Tensor) -> Tensor:
         x = x.to(wide).permute(orders[0]).reshape(*batch, -1, summed)

@@ -18,6 +18,7 @@ Maker = Callable[[Node], Kernel | None]
 
 # PyTorch stores and converts these, and NumPy computes in them.
 WIDE_UNSIGNED = frozenset({"ui16", "ui32", "ui64"})
+_FEWEST_MASKED = 4096
 
 _ON_ALL: dict[str, tuple[Kernel, Callable[..., Any]]] = {
     "add": (torch.add, np.add),
@@ -76,6 +77,21 @@ def _on_all(node: Node) -> Kernel | None:
     return partial(_by_numpy, by_numpy) if node.operands[-1].dtype in WIDE_UNSIGNED else kernel
 
 
+def _select(node: Node) -> Kernel | None:
+    """`torch.where` branches on each element, and so takes several times as long as masking the bits."""
+    if node.size < _FEWEST_MASKED or not is_float(node.dtype):
+        return _on_all(node)
+    bits, dtype = TORCH_DTYPES[f"i{8 * itemsize(node.dtype)}"], TORCH_DTYPES[node.dtype]
+
+    def kernel(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        if not any(condition.stride()):
+            return x if condition[(0,) * condition.dim()] else y
+        y = y.view(bits)
+        return (((x.view(bits) ^ y) * condition.view(torch.uint8).to(bits)) ^ y).view(dtype)
+
+    return kernel
+
+
 def _on_floats(node: Node) -> Kernel | None:
     dtype = node.operands[0].dtype
     if is_float(dtype):
@@ -118,4 +134,5 @@ MAKERS: dict[str, Maker] = {
     **dict.fromkeys(("shift_left", "shift_right_arithmetic", "shift_right_logical"), _shift),
     "bitcast_convert": _bitcast,
     "convert": _convert,
+    "select": _select,
 }
