@@ -424,15 +424,23 @@ def test_the_heads_of_a_batch_of_one_are_scaled_and_read_without_a_copy(host, on
     assert "Transpose" not in kinds
 
 
-def test_attention_rounds_its_weights_as_the_device_does(host, on_device):
-    q, k, v = (torch.randn(4, 128, 32).bfloat16().float() for _ in range(3))
+@pytest.mark.parametrize("length", [128, 131])
+def test_attention_rounds_its_weights_as_the_device_does(length, host, on_device):
+    q, k, v = (torch.randn(4, length, 40).bfloat16().float() for _ in range(3))
     actual, _ = on_device(lambda q, k, v: (q @ k.mT).softmax(-1) @ v, q, k, v, flags="")
     weights = (q @ k.mT).softmax(-1)
     rounded, exact = ((actual - w @ v).abs().mean() for w in (weights.bfloat16().float(), weights))
     assert rounded < exact / 50
 
 
-@pytest.mark.parametrize("columns", [33, 1024, 20_001])
+def test_attention_over_an_odd_length_reads_nothing_of_the_next_head(on_device):
+    q, k, v = (torch.randn(4, 131, 40) for _ in range(3))
+    v[1, 0] = math.inf
+    actual, kinds = on_device(lambda q, k, v: (q @ k.mT).softmax(-1) @ v, q, k, v, flags="")
+    assert actual[0].isfinite().all() and "FusedAttention" in kinds
+
+
+@pytest.mark.parametrize("columns", [5, 33, 1024, 20_001])
 def test_reductions_along_rows(columns, host, on_device):
     x, scale = torch.randn(2**15 // columns + 4, columns) * 5, torch.rand(columns)
     x[0, 1], x[1, -1], x[2] = math.nan, math.inf, -math.inf

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from localneuron.graph import ops
-from localneuron.graph.ir import Graph, Node
+from localneuron.graph.ir import Graph, Node, reachable
 from localneuron.graph.rewrite import rewrite, simplify
 from localneuron.host import cpu, hoist
 from localneuron.host.attention_tiling import tile_attention
@@ -19,7 +19,12 @@ from localneuron.host.cpu_kernels.column_sums import fuse_column_sums, is_column
 from localneuron.host.cpu_kernels.concatenate import rounded_before_joining, select_concatenations
 from localneuron.host.cpu_kernels.elementwise import fuse_elementwise, with_explicit_copies
 from localneuron.host.cpu_kernels.fusion import fuse_attention, fuse_formulas, is_large_reduction
-from localneuron.host.cpu_kernels.selection import KernelSelector, is_candidate, is_large_pooling
+from localneuron.host.cpu_kernels.selection import (
+    KernelSelector,
+    is_candidate,
+    is_large_pooling,
+    is_loop_with_candidate,
+)
 from localneuron.host.cpu_kernels.transpose import is_slow_transpose, select_transposes
 from localneuron.host.cpu_kernels.updates import fuse_updates
 from localneuron.host.cpu_kernels.vectors import Processor
@@ -55,7 +60,14 @@ def _rewritten_for_xla(node: Node) -> Node | None:
 
 
 def _may_get_cpu_kernel(node: Node) -> bool:
-    kinds = is_candidate, is_large_pooling, is_large_reduction, is_column_sum, is_slow_transpose
+    kinds = (
+        is_candidate,
+        is_loop_with_candidate,
+        is_large_pooling,
+        is_large_reduction,
+        is_column_sum,
+        is_slow_transpose,
+    )
     return any(is_kind(node) for is_kind in kinds)
 
 
@@ -77,7 +89,8 @@ def _fused(
 
     def left_to_xla(graph: Graph) -> set[Node]:
         """Return what runs only at load, and what XLA computes in place."""
-        return {*(hoist.fixed_values(graph, fixed) if fixed else ()), *(graph.outputs[n] for n in aliases)}
+        written = reachable((graph.outputs[n] for n in aliases), lambda x: x.op != "reshape")
+        return {*(hoist.fixed_values(graph, fixed) if fixed else ()), *written}
 
     if any(node.op == "while" for node in graph.nodes):
         graph = rewrite(graph, in_loop, deep=False)

@@ -138,6 +138,14 @@ def _region(graph: Graph, group: _Group, stored: Container[Node]) -> Region | No
     return Region(graph, group.nodes[::-1], size // columns, columns)
 
 
+def _unconverted(x: Node) -> Node:
+    """Return `x` without a rounding that comes before its transpose, and that the copy can make."""
+    if x.op in ("reshape", "transpose"):
+        inner = _unconverted(x.operands[0])
+        return x.clone([inner], x.type._replace(dtype=inner.dtype))
+    return x.operands[0] if x.op == "convert" and x.operands[0].dtype == "f32" else x
+
+
 def _is_copy(x: Node) -> bool:
     """Whether `x` must be copied from a stored tensor, in runs that a kernel can read."""
     if x.op == "reshape":
@@ -148,15 +156,17 @@ def _is_copy(x: Node) -> bool:
         return False
     view = views.view_of(x, sliced=True)
     run, stride = view.along(range(x.rank))[-1]
-    return stride == 1 and run >= _FEWEST_COLUMNS and view.stored.op in ("custom_call", "result")
+    source = views.view_of(_unconverted(x), sliced=True).stored
+    return stride == 1 and run >= _FEWEST_COLUMNS and source.op in ("custom_call", "result")
 
 
 def with_explicit_copies(graph: Graph) -> Graph:
-    """Make each copy from one kernel to another an elementwise operator: a conversion to the same type."""
+    """Make each copy between kernels an elementwise operator: a conversion, if only to its own type."""
     copies = {x for node in graph.nodes if cpu_kernel_of(node) for x in node.operands if _is_copy(x)}
 
     def build(node: Node, operands: list[Node]) -> Node:
-        return Node("convert", [node.clone(operands)], node.type) if node in copies else node.clone(operands)
+        copy = node.clone(operands)
+        return Node("convert", [_unconverted(copy)], node.type) if node in copies else copy
 
     return Graph(graph.inputs, rebuild(graph, graph.inputs, build)) if copies else graph
 

@@ -245,7 +245,7 @@ def fuse_attention(graph: Graph, processor: Processor) -> Graph:
 
     def build(region: Region, new: Mapping[Node, Node]) -> dict[Node, Node]:
         scores, (mixed,) = region.nodes[0], graph.users[region.nodes[-1]]
-        first, second = selector.matmul(new[scores]), selector.matmul(new[mixed])
+        first, second = selector.matmul(new[scores]), selector.matmul(new[mixed], ends_in_zero=True)
         if first is None or second is None:
             return {}
         scoring, mixing = cpu_kernel_of(first), cpu_kernel_of(second)

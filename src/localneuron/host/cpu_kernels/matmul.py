@@ -27,6 +27,7 @@ _MOST_BLOCK_ROWS = 208
 _MOST_RUNS = 4096  # In a block's table, which is on the stack.
 _TASKS_FOR_EACH_THREAD = 4
 _MOST_TILE_ROWS, _MOST_TILE_STRIPS = 8, 4  # Each takes a general register.
+_FEWEST_SHARED = 2**13  # Products of vectors. Fewer are done before another core has their inputs.
 _SUMS_IN_FLIGHT = 8
 _PRODUCTS_FOR_EACH_POINTER = 256  # Of vectors, beside which listing the pointer is cheap.
 
@@ -85,9 +86,13 @@ class Matmul(EpilogueKernel):
         height, width = self._tile
         tiles = ceil_div(self.rows, height)
         span = ceil_div(_PRODUCTS_FOR_EACH_POINTER, self.run * width) if self.inputs.pointers > 1 else 1
+        products = self.batches * self.rows * self._strips * self.groups * self.inputs.taps * self.run
+        span, tasks = (
+            (span, _TASKS_FOR_EACH_THREAD * threads) if products >= _FEWEST_SHARED else (self.panels, 1)
+        )
         spans = ceil_div(self.panels, span)
         most = min(_MOST_BLOCK_ROWS, _MOST_RUNS // self.inputs.pointers) // height
-        wanted = max(ceil_div(tiles, most), ceil_div(_TASKS_FOR_EACH_THREAD * threads, self.batches * spans))
+        wanted = max(ceil_div(tiles, most), ceil_div(tasks, self.batches * spans))
         size = ceil_div(tiles, wanted) * height
         blocks = ceil_div(self.rows, size)
         batch, first = task // (blocks * spans), task // spans % blocks * size

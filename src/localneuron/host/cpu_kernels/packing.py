@@ -48,7 +48,7 @@ class Pack(CpuKernel):
 
     @property
     def words(self) -> int:
-        return self.depth * itemsize(self.dtype) // WORD
+        return ceil_div(self.depth * itemsize(self.dtype), WORD)
 
     @property
     def type(self) -> TensorType:
@@ -88,13 +88,15 @@ class Pack(CpuKernel):
         start = matrix + (word * (step * self.depth_stride) + column) * size
         if self.dtype == "f32":
             return load_part(start, self.processor.words, count)
-        return (
-            _halves(self.processor, start, self.stored_dtype, lanes, count)
-            | _halves(
-                self.processor, start + apart * self.depth_stride * size, self.stored_dtype, lanes, count
+        low = _halves(self.processor, start, self.stored_dtype, lanes, count)
+        if self.depth % 2:  # The last word's second half is zero.
+            count = word.equals(self.words - 1).select(
+                word.code.constant(0), lanes if count is None else count
             )
-            << 16
+        high = _halves(
+            self.processor, start + apart * self.depth_stride * size, self.stored_dtype, lanes, count
         )
+        return low | high << 16
 
     def _along(self, line: Value, word: Value, count: int) -> Value:
         """Load `count` words of one column."""

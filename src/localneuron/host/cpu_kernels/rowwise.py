@@ -156,6 +156,8 @@ class FusedAttention(CpuKernel):
             )
             for row in code.range(rows):
                 writer.write(inputs, first_result + row, spare, scores + row * row_bytes)
+                if self.formula.columns % 2 and self.mixing.input_dtype == "bf16":
+                    (scores + row * row_bytes + self.formula.columns * 2).store(code.constant(0, "i16"))
             mixing.write_panels(
                 [scores, values, result], Block(batch, zero, rows, most, first_result), 0, mixing.panels
             )

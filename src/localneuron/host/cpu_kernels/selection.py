@@ -10,7 +10,7 @@ import numpy as np
 
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node
-from localneuron.graph.rewrite import apply, rebuild, substitute
+from localneuron.graph.rewrite import apply, rebuild, substitute, trip_count
 from localneuron.graph.types import Shape, TensorType, itemsize
 from localneuron.host import hoist
 from localneuron.host.convolution import MOST_TAPS, channels_last, is_plain_pooling, padded, sums_images
@@ -27,6 +27,7 @@ from localneuron.host.cpu_kernels.views import Axis, PhasedWindows, Strided, Vie
 _FEWEST_PRODUCTS = 2**20
 _FEWEST_WINDOW_PRODUCTS = 2**18
 _FEWEST_GROUPED_PRODUCTS = 2**16
+_MOST_REPEATS = 64  # That count. A tiny matmul is faster in XLA's own loop.
 _FEWEST_POOLED = 2**15
 _FEWEST_WEIGHTS = 2**16
 _FEWEST_COLUMNS = 8
@@ -130,8 +131,10 @@ def _rows(dot: Node) -> int:
 class KernelSelector:
     """Replaces each suitable matmul or convolution of a graph with a call of a CPU kernel."""
 
-    def __init__(self, processor: Processor, graph: Graph, fixed: Sequence[int] = ()) -> None:
-        self._processor, self._graph = processor, graph
+    def __init__(
+        self, processor: Processor, graph: Graph, fixed: Sequence[int] = (), repeats: int = 1
+    ) -> None:
+        self._processor, self._graph, self._repeats = processor, graph, repeats
         self._weight_bytes = hoist.fixed_values(graph, fixed) if fixed else {}
         # The steps of an unrolled recurrent layer have few rows each, and share a packed matrix.
         self._rows_by_matrix = Counter[tuple[Node, Dims, Dims]]()
@@ -147,7 +150,7 @@ class KernelSelector:
             return self._loop(copy)
         if is_large_pooling(node):
             return self._pooling(copy)
-        if not is_candidate(node):
+        if not is_candidate(node, self._repeats):
             return copy
         if sums_images(node):
             is_depthwise = 1 < node.attrs["batch_group_count"] == operands[0].shape[-1] == node.shape[-1]
@@ -164,7 +167,7 @@ class KernelSelector:
         condition, body = loop.regions
         changed = {n for n, x in enumerate(body.outputs) if x is not body.inputs[n]}
         constant = [n for n in range(len(body.inputs)) if n not in changed]
-        body = KernelSelector(self._processor, body, constant).selected()
+        body = KernelSelector(self._processor, body, constant, self._repeats * _iterations(loop)).selected()
         invariant = hoist.fixed_values(body, constant)
         packed = [x for x in body.nodes if x in invariant and isinstance(cpu_kernel_of(x), Pack | PackTaps)]
         given = {x: ops.parameter(x.type) for x in packed}
@@ -181,10 +184,19 @@ class KernelSelector:
         is_paired = self._processor.multiplies_bf16 and y.dtype == _narrow(x).dtype == "bf16"
         return _narrow(x) if is_paired else ops.convert(x, "f32"), y
 
-    def matmul(self, node: Node, weight_bytes: int | None = None, all_rows: int = 0) -> Node | None:
-        """`all_rows` counts the rows of every matmul that has the same right side."""
+    def matmul(
+        self, node: Node, weight_bytes: int | None = None, all_rows: int = 0, ends_in_zero: bool = False
+    ) -> Node | None:
+        """`all_rows` counts the rows of every matmul that has the same right side.
+
+        With `ends_in_zero`, each row of the left side is followed by a zero, so bf16 can have an odd depth.
+        """
         dims, processor = node.attrs["dot_dimension_numbers"], self._processor
         depth = math.prod(node.operands[0].shape[d] for d in dims.contracting(0))
+        if ends_in_zero and self._processor.multiplies_bf16 and _narrow(node.operands[0]).dtype == "bf16":
+            view = views.view_of(node.operands[1])
+            across, down = view.along(dims.free(1, len(view.axes))), view.along(dims.contracting(1))
+            depth += depth % 2 if across and views.stride_of(across) == 1 and len(down) == 1 else 0
         x, y = self._in_best_types(node.operands[0], node.operands[1], depth)
         sides = [(dims.batch(n), dims.free(n, z.rank), dims.contracting(n)) for n, z in enumerate((x, y))]
         if x.dtype != y.dtype and views.stride_of(_matrix_view(x, *sides[0], True)[3]) != 1:
@@ -411,7 +423,16 @@ def is_large_pooling(node: Node) -> bool:
     return keeps_ends and is_large and math.prod(window) <= MOST_TAPS
 
 
-def is_candidate(node: Node) -> bool:
+def _iterations(loop: Node) -> int:
+    return trip_count(loop) or 1
+
+
+def is_loop_with_candidate(node: Node) -> bool:
+    return node.op == "while" and any(is_candidate(x, _iterations(node)) for x in node.regions[1].nodes)
+
+
+def is_candidate(node: Node, repeats: int = 1) -> bool:
+    """Whether `node` is worth a kernel, if it runs this many times in a call."""
     if node.op not in ops.MATRIX or node.type != TensorType(node.shape, "f32") or not node.size:
         return False
     x, y = node.operands
@@ -432,4 +453,6 @@ def is_candidate(node: Node) -> bool:
     groups = node.attrs.get("feature_group_count", 1) * node.attrs.get("batch_group_count", 1)
     fewest = _FEWEST_PRODUCTS if node.op == "dot_general" else _FEWEST_WINDOW_PRODUCTS
     fewest = _FEWEST_GROUPED_PRODUCTS if groups > 1 else fewest
-    return depth > 1 and (node.size * depth >= fewest or y.size >= _FEWEST_WEIGHTS)
+    return depth > 1 and (
+        node.size * depth * min(repeats, _MOST_REPEATS) >= fewest or y.size >= _FEWEST_WEIGHTS
+    )
