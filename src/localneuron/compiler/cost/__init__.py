@@ -1,6 +1,7 @@
 """The cost model, which predicts a graph's time on the device from its shapes, in linear time."""
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from localneuron.compiler import memory
@@ -9,6 +10,7 @@ from localneuron.compiler.cost.stages import Stage
 from localneuron.compiler.cost.tiling import EFFICIENT_TRANSFER_BYTES
 from localneuron.compiler.cost.timing import Machine, Workload, time_stages
 from localneuron.compiler.program import Program
+from localneuron.graph.ir import Graph
 from localneuron.targets.chips import MiB
 
 __all__ = ["INSTRUCTION_BYTES", "Machine", "Schedule", "estimate", "projections_of", "stages_of"]
@@ -40,8 +42,19 @@ class Schedule:
         return max(self.elapsed, self.tensor, self.vector, self.scalar, self.dma)
 
 
+# `check` profiles the graph that has just been compiled.
+_stages = weakref.WeakKeyDictionary[Graph, tuple[Hashable, list[Stage]]]()
+
+
 def stages_of(program: Program, machine: Machine) -> list[Stage]:
-    return fuse(program, machine.instance.chip, machine.lnc_size)
+    """Return the program's stages, which the caller must not change."""
+    chip = machine.instance.chip
+    wanted = chip, machine.lnc_size, *(parameter.role for parameter in program.parameters)
+    key, stages = _stages.pop(program.graph, (None, []))
+    if key != wanted:
+        stages = fuse(program, chip, machine.lnc_size)
+        _stages[program.graph] = wanted, stages
+    return stages
 
 
 def projections_of(program: Program) -> int:
