@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import weakref
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ import torch_xla.debug.metrics as met
 from localneuron.errors import DeviceError
 from localneuron.frontends import products
 from localneuron.graph import ops
+from localneuron.simulations import current_simulation
 from support import EXACT
 
 pytestmark = pytest.mark.filterwarnings("ignore::localneuron.errors.DeviceWarning")
@@ -42,10 +44,18 @@ class Pyramid(nn.Module):
 @pytest.mark.parametrize("interpreted", ["0", "5"])
 def test_training_through_fallbacks_matches_eager_and_computes_each_product_once(interpreted, monkeypatch):
     monkeypatch.setenv("LOCALNEURON_INTERPRETED_STEPS", interpreted)
-    built, build = [], products.HostProgram
-    monkeypatch.setattr(
-        products, "HostProgram", lambda x, *a, **k: built.append(x.graph) or build(x, *a, **k)
-    )
+    computed = []
+
+    class Counting(products.HostProgram):
+        def __init__(self, checked, *args, **kwargs):
+            super().__init__(checked, *args, **kwargs)
+            self.products = [node for node in checked.graph.nodes if node.op in ops.MATRIX]
+
+        def run(self, *args):
+            computed.extend(self.products)
+            return super().run(*args)
+
+    monkeypatch.setattr(products, "HostProgram", Counting)
     eager = Pyramid()
     moved = copy.deepcopy(eager).to("xla")
     optimizers = [torch.optim.SGD(model.parameters(), 0.1) for model in (eager, moved)]
@@ -62,7 +72,7 @@ def test_training_through_fallbacks_matches_eager_and_computes_each_product_once
         assert met.metric_data("ExecuteTime")[0] >= 5
         torch.testing.assert_close(moved.state_dict(), eager.state_dict(), check_device=False)
     # Each layer has a product and two gradients, but for the first, whose input needs none.
-    assert sum(node.op in ops.MATRIX for graph in built for node in graph.nodes) == 2 * (3 * 3 - 1)
+    assert len(computed) == 3 * 2 * (3 * 3 - 1)
 
 
 def test_a_product_of_a_weight_that_changed_within_the_step_is_computed_anew():
@@ -76,6 +86,19 @@ def test_a_product_of_a_weight_that_changed_within_the_step_is_computed_anew():
     actual = run("xla")
     torch_xla.sync()
     torch.testing.assert_close(actual, run("cpu"), check_device=False)
+
+
+def test_a_loop_that_marks_no_step_holds_and_builds_no_more_with_each_pass(monkeypatch):
+    built, build = [], products.HostProgram
+    monkeypatch.setattr(products, "HostProgram", lambda *a, **k: built.append(1) or build(*a, **k))
+    weight, arrays = torch.randn(5, 5), []
+    moved = weight.to("xla").requires_grad_()
+    for x in torch.randn(12, 7, 5):
+        hidden, expected = (x.to("xla") @ moved).tanh(), (x @ weight).tanh()
+        torch.testing.assert_close((torch.exp2(hidden * 2) + hidden).cpu(), 4**expected + expected)
+        arrays += map(weakref.ref, current_simulation().cache(products.Products)._kept.values())
+    assert len(built) == 2 and len(arrays) >= 12
+    assert len({id(x()) for x in arrays if x() is not None}) <= 2
 
 
 def test_an_index_out_of_range_still_fails_the_graph_of_a_fallback():
