@@ -1,6 +1,7 @@
 """torch-xla's loops and its limit on graphs. Literal values are the real torch-xla 2.7's."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -65,6 +66,31 @@ def test_a_compiled_function_may_have_only_so_many_graphs(monkeypatch):
         assert scaled(torch.randn(size).fill_(1).to("xla"), factor).tolist() == [factor] * size
     with pytest.raises(RuntimeError, match="different graphs allowed per function exceeded: 2"):
         scaled(torch.ones(4).to("xla"), 3.0)
+
+
+def keeps_a_part(x, y, is_second):
+    part = x.exp()
+    return part + x, part if is_second else None
+
+
+@pytest.mark.parametrize(
+    ("function", "is_allowed"),
+    [
+        (lambda x, y, is_second: x * (4.0 if is_second else 3.0), True),
+        (lambda x, y, is_second: x * (1.0 if is_second else 3.0), False),
+        (lambda x, y, is_second: x + (y if is_second else x), True),
+        (lambda x, y, is_second: (is_second and x.exp(), x + x)[1], False),
+        (keeps_a_part, True),
+    ],
+    ids=["another number", "the number one", "another operand", "an unused operator", "another output"],
+)
+def test_what_makes_a_different_graph(monkeypatch, function, is_allowed):
+    """The answers are those of torch-xla 2.7's detector, which also counts across wrappers of a function."""
+    monkeypatch.setenv("LOCALNEURON_RELEASE", "2.26")
+    x, y = torch.rand(2).to("xla"), torch.rand(2).to("xla")
+    torch_xla.compile(function, max_different_graphs=1)(x, y, False)
+    with nullcontext() if is_allowed else pytest.raises(RuntimeError, match="per function exceeded: 1"):
+        torch_xla.compile(function, max_different_graphs=1)(x, y, True)
 
 
 @pytest.mark.exhaustive

@@ -3,6 +3,7 @@
 import importlib
 import pkgutil
 import sys
+from contextlib import nullcontext
 from importlib import metadata
 
 import pytest
@@ -119,8 +120,9 @@ def test_the_matmul_precision_comes_with_its_release(monkeypatch):
     monkeypatch.setenv("LOCALNEURON_RELEASE", "2.26")
     import torch_xla.backends
 
-    with pytest.warns(UserWarning, match="has no effect"):
-        torch_xla.backends.set_mat_mul_precision("high")
-    assert torch_xla.backends.get_mat_mul_precision() == "high"
-    with pytest.raises(ValueError, match="Invalid precision"):
+    for level in ("high", "highest", "default"):  # torch-xla documents these three.
+        with nullcontext() if level == "default" else pytest.warns(UserWarning, match="has no effect"):
+            torch_xla.backends.set_mat_mul_precision(level)
+        assert torch_xla.backends.get_mat_mul_precision() == level
+    with pytest.raises(ValueError, match=r"Invalid precision: low\. Must be one of default, high, highest\."):
         torch_xla.backends.set_mat_mul_precision("low")

@@ -12,12 +12,11 @@ from localneuron.frontends.torch.dtypes import type_of
 from localneuron.frontends.torch.lazy import live
 from localneuron.frontends.torch.lazy.data import DeviceData
 from localneuron.frontends.torch.lazy.materialize import graph_of
-from localneuron.frontends.torch.lazy.step_graph import StepGraph
 from localneuron.frontends.torch.lazy.tensor import Leaf, cell, read
 from localneuron.frontends.torch.xla import devices
 from localneuron.frontends.torch.xla.builder.shapes import text_of
 from localneuron.graph import hlo, mlir, printer
-from localneuron.graph.ir import Graph, Node
+from localneuron.graph.ir import Graph, Node, reachable
 
 differences.Harmless(
     "The texts of pending graphs show our lowerings. `_XLAC._get_xla_tensors_text` gives StableHLO, and not "
@@ -41,8 +40,9 @@ def _graph(tensors: Sequence[Tensor] | None) -> Graph:
 
 
 def pending_signature() -> Hashable:
-    """Identify the next step's operators and shapes, whatever its values are."""
-    return StepGraph(sorted(set(_pending()), key=lambda node: node.serial)).signature({})
+    """Identify the next step's operators and shapes, whatever their operands are and whichever are kept."""
+    nodes = (node for node in reachable(_pending()) if node.op != "parameter")
+    return frozenset(Counter(node.regions or (node.op, node.type) for node in nodes).items())
 
 
 def tensors_text(tensors: Sequence[Tensor]) -> str:

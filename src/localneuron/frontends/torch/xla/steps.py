@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from localneuron import differences
 from localneuron.frontends.torch.lazy import live
@@ -26,6 +27,7 @@ _GRAPH_COUNT = differences.Refusal(
     "real library",
     fix="Pad the inputs to a few shapes, or raise the limit.",
 )
+_graphs_of = WeakIdKeyDictionary()  # By function, however often it is wrapped.
 _OPEN_SCOPE = differences.Refusal(
     "`xm.mark_step` inside an `xp.Trace` block, unless `reset_scope=False`.",
     "real library",
@@ -107,7 +109,9 @@ def get_allow_execution() -> bool:
 
 
 @contextmanager
-def _own_graph(full_graph: bool, name: str, has_limit: bool, count: Callable[[], None]) -> Iterator[None]:
+def _own_graph(
+    full_graph: bool, name: str, has_limit: bool, count: Callable[[Hashable], None]
+) -> Iterator[None]:
     if has_limit:
         text = (
             "module '_XLAC' has no attribute '_dynamic_shape_detector_set_max_num_different_graphs_allowed'"
@@ -119,8 +123,9 @@ def _own_graph(full_graph: bool, name: str, has_limit: bool, count: Callable[[],
         allowed = get_allow_execution()
         set_allow_execution(not full_graph)
         try:
+            before = live.operator_counts.copy()
             yield
-            count()
+            count(frozenset((live.operator_counts - before).items()))
         finally:
             set_allow_execution(allowed)
             step_for("torch_xla.compile", name)
@@ -137,10 +142,13 @@ def compile(
 
     With `full_graph`, a graph break in between raises.
     """
-    name, seen = name or getattr(f, "__name__", ""), set[Hashable]()
+    name = name or getattr(f, "__name__", "")
 
-    def count() -> None:
-        if max_different_graphs is None or (graph := graph_dumps.pending_signature()) in seen:
+    def count(operators: Hashable) -> None:
+        if max_different_graphs is None or f is None:  # Each `with` block has a count of its own.
+            return
+        seen = _graphs_of.setdefault(f, set())
+        if (graph := (operators, graph_dumps.pending_signature())) in seen:
             return
         if len(seen) >= max_different_graphs:
             _GRAPH_COUNT.refuse(
