@@ -43,13 +43,64 @@ def same_branch(x):
     return x if largest < 100 else x / 2
 
 
-@pytest.mark.parametrize("function", [scaled, in_numpy, logged, logged_by_a_helper, same_branch])
+def _percent(x):
+    return 100 * x.mean().item()
+
+
+def logged_as_a_percentage(x):
+    SEEN["mean"] = _percent(x)
+    return x * 2
+
+
+def _with_statistics(x):
+    return x * 2, {"mean": x.mean().item() * 100}
+
+
+def drops_statistics(x):
+    y, _ = _with_statistics(x)
+    return y
+
+
+def scaled_by_a_helper(x):
+    return x / _norm(x)
+
+
+def _quantized(x):
+    scale = x.max().item() / 4
+    return (x / scale).round(), scale
+
+
+def unpacks_a_helpers_result(x):
+    steps, scale = _quantized(x)
+    print(scale)
+    return steps
+
+
+class Scale(nn.Module):
+    def forward(self, x):
+        return torch.stack([x / part.item() for part in x])
+
+
+class Nested(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(Scale(), nn.ReLU())
+
+    def forward(self, x):
+        return self.layers(x) + 1
+
+
+WRONG = [scaled, in_numpy, scaled_by_a_helper, unpacks_a_helpers_result, Nested()]
+RIGHT = [logged, logged_by_a_helper, logged_as_a_percentage, drops_statistics, same_branch]
+
+
+@pytest.mark.parametrize("function", WRONG + RIGHT)
 @pytest.mark.parametrize("given", [EXAMPLE, OTHER], ids=["example", "other"])
 def test_the_check_fails_exactly_if_the_traced_model_is_wrong(observed, function, given):
     results = []
     report = observed(lambda: results.append(torch_neuronx.trace(function, EXAMPLE)(given)))
     is_right = torch.allclose(results[0], function(given))
-    assert is_right == (given is EXAMPLE or function not in (scaled, in_numpy))
+    assert is_right == (given is EXAMPLE or function in RIGHT)
     assert report["verdict"] == ("warnings" if is_right else "wrong")
 
 

@@ -81,7 +81,7 @@ def to_cpu(tensor: Tensor) -> Tensor:
     if recording.is_variable(value):
         source = sources.source_of("")
         if (active := recording.current()) and current_events().journal and not _only_asserts(source):
-            active.frozen[value] = source
+            active.frozen[value] = source, sources.user_lines()
         warn(
             "A tensor's value was read during tracing, so the traced model keeps the example's",
             cause="whatever is decided or computed in Python from that value will not follow later inputs",

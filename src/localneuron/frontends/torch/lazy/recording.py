@@ -35,7 +35,8 @@ class Recording:
     # The addresses of the CPU tensors that the real tracer would move. None where they are unknown.
     movable: set[int] | None = None
     evaluated: dict[Node, Tensor] = field(default_factory=dict)
-    frozen: dict[Node, Source | None] = field(default_factory=dict)  # What Python has read, under `check`.
+    # What Python has read, under `check`: where, and all the program's lines that were running.
+    frozen: dict[Node, tuple[Source | None, list[Source]]] = field(default_factory=dict)
     # CPU tensors that met device ones. Each is kept, so that no other can take its address.
     constants: dict[Hashable, tuple[Tensor, Node]] = field(default_factory=dict)
 

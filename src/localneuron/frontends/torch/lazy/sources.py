@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+import traceback
 from functools import lru_cache
 from types import FrameType
 
@@ -54,6 +55,14 @@ def source_of(operator: str, own_frames: int = 1) -> Source | None:
     if bus.journal:
         bus.record(events.Recorded(source))
     return source
+
+
+def user_lines() -> list[Source]:
+    """List the lines of the program that are running, innermost first."""
+    frames = (
+        x for x, _ in traceback.walk_stack(sys._getframe()) if not errors.is_internal(x.f_code.co_filename)
+    )
+    return [Source(frame.f_code.co_filename, frame.f_lineno) for frame in frames]
 
 
 _shared = lru_cache(maxsize=8192)(Source)  # Faster than making one.

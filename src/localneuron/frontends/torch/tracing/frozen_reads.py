@@ -14,6 +14,7 @@ from localneuron.frontends.torch.dtypes import TORCH_DTYPES, from_buffer, to_buf
 from localneuron.frontends.torch.lazy.cells import Leaf
 from localneuron.frontends.torch.lazy.materialize import graph_of
 from localneuron.frontends.torch.lazy.recording import Recording
+from localneuron.frontends.torch.lazy.sources import user_lines
 from localneuron.frontends.torch.tracing.read_values import feeds_result
 from localneuron.graph.ir import Graph, Node
 
@@ -76,10 +77,11 @@ def _fits(tensor: Tensor | None, node: Node) -> bool:
 def frozen_reads(active: Recording, inputs: Sequence[Leaf]) -> list[FrozenRead]:
     """Floats nearly always differ, and are often only logged. So one counts only if the result needs it."""
     reads, positions = [], {leaf: position for position, leaf in enumerate(inputs)}
-    for value, source in active.frozen.items():
+    for value, (source, lines) in active.frozen.items():
+        traced = lines[: len(lines) - len(user_lines())]  # The others have called `trace`.
         graph, leaves = graph_of([value])
         example, variables = active.evaluated[value], active.variables.intersection(leaves)
-        if variables <= positions.keys() and (not example.is_floating_point() or feeds_result(source)):
+        if variables <= positions.keys() and (not example.is_floating_point() or feeds_result(traced)):
             arguments: list[int | Tensor] = [positions.get(leaf, leaf.data) for leaf in leaves]
             reads.append(FrozenRead(graph, arguments, example.clone(), source, active.options))
     return reads
