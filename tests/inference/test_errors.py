@@ -67,6 +67,13 @@ def test_a_list_of_another_length():
     check_presentation(error, "Incorrect number of tensors in argument_1")
 
 
+def test_an_xla_tensor_is_the_devices_refusal():
+    model = traced(nn.Linear(4, 2), X)
+    with pytest.raises(DeviceError, match=r"Pass tensor\.cpu") as error:
+        model(X.to("xla"))
+    check_presentation(error, "A traced model takes CPU tensors, and input #0 is on xla:0")
+
+
 def test_what_is_not_built_keeps_its_type():
     model = traced(nn.Linear(4, 2, device="meta"), X)
     with pytest.raises(NotBuiltError) as error:

@@ -49,6 +49,11 @@ WRONG_SHAPE = differences.Refusal(
     "A wrong input shape gives `Incorrect tensor shape at input #N`.", "public log"
 )
 WRONG_TYPE = differences.Refusal("A wrong input dtype fails. The wording is ours.", "manual")
+_XLA_INPUT = differences.Refusal(
+    "A traced model takes CPU tensors, and none on the `xla` device. The wording is ours.",
+    "manual",
+    fix="Pass tensor.cpu(). Inside a function that is being traced, call the original model.",
+)
 differences.Matched(
     "An input that the graph never reads is not checked: any tensor, or `None`, may be passed for it.",
     "real library",
@@ -202,10 +207,15 @@ def check_argument(parameter: Parameter, position: int, tensor: Tensor | None) -
             cause="the graph reads this input",
             fix=f"Pass a tensor of shape {list(shape)}.",
         )
+    if tensor.is_xla:
+        raise _XLA_INPUT.error(
+            f"A traced model takes CPU tensors, and {name} is on {tensor.device}",
+            cause="it moves its inputs to its core by itself, and cannot be part of another graph",
+        )
     if not tensor.is_cpu or tensor.layout != torch.strided:
         raise NotBuiltError(
             f"A traced model takes dense CPU tensors; {name} is {tensor.layout} on {tensor.device}",
-            cause="it moves its inputs to its core by itself, and cannot be part of another graph",
+            cause="it copies each input's memory to its core",
         )
     if tensor.shape != shape:
         received, expected = (" ".join(map(str, sizes)) for sizes in (tensor.shape, shape))
