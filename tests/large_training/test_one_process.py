@@ -430,9 +430,22 @@ def test_label_smoothing_is_spread_over_the_wrong_classes(alone):
     assert_close(actual, nn.functional.cross_entropy(logits, shares, reduction="none"))
 
 
-def test_sinkhorn_refuses_to_stop_above_its_tolerance(alone):
+@pytest.mark.parametrize("iterations", [0, 1, 30])
+def test_sinkhorns_experts_get_the_tokens_of_the_scaled_matrix(alone, iterations):
+    """The oracle scales rows and columns in turn, as Sinkhorn and Knopp do. NxD ignores the tolerance."""
     torch.manual_seed(0)
-    x = torch.randn(16, 1, 4)
-    moe.RouterSinkhorn(4, 1, 4, sinkhorn_tol=1e-3)(x)
-    with pytest.raises(AssertionError, match="exceeds tolerance"):
-        moe.RouterSinkhorn(4, 1, 4, sinkhorn_iterations=1, sinkhorn_tol=1e-3)(x)
+    router = moe.RouterSinkhorn(4, 1, 6, "sigmoid", sinkhorn_iterations=iterations, sinkhorn_tol=1e-9)
+    layer, x = moe.MoE(router, moe.ExpertMLPs(4, 1, 6, 5, "silu", True, None)), torch.randn(32, 2, 6) + 1
+    tokens = x.flatten(0, 1)
+    logits = tokens @ router.linear_router.weight.T
+    plan = logits.double().exp()
+    for _ in range(iterations):
+        plan = plan / plan.sum(1, True)
+        plan = plan / plan.sum(0)
+    chosen = plan.argmax(1)
+    assert torch.equal(chosen, logits.argmax(1)) == (iterations == 0)
+    up, down = (each.weight[chosen] for each in layer.expert_mlps.mlp_op.values())
+    gate, value = (tokens[:, None] @ up).chunk(2, -1)
+    expected = (nn.functional.silu(gate) * value @ down)[:, 0] * logits.sigmoid().gather(1, chosen[:, None])
+    assert_close(actual := layer(x)[0].flatten(0, 1), expected)
+    assert_close(*(torch.autograd.grad(y.square().sum(), [*layer.parameters()]) for y in (actual, expected)))

@@ -9,12 +9,13 @@ from torch.nn import functional
 
 from localneuron import differences
 from localneuron.errors import DeviceValueError
+from localneuron.frontends.torch.xla.refusals import DeviceNotImplementedError
 from localneuron.libraries.nxd import mappings, random
-from localneuron.libraries.nxd.grid import Refusal
 from localneuron.libraries.nxd.layers import Device
 from localneuron.libraries.nxd.parallel_state import token_shuffle_group
 
 differences.Matched("`load_balancing_loss_func` gives 1 for an even load.", "real library")
+differences.Matched("`RouterSinkhorn` takes `sinkhorn_tol`, and never checks it.", "real library")
 
 
 def check_top_k(top_k: int, num_experts: int) -> None:
@@ -77,32 +78,29 @@ class RouterSinkhorn(RouterBase):
         num_experts: int,
         top_k: int,
         hidden_size: int,
-        *args: Any,
+        act_fn: str = "sigmoid",
+        sequence_parallel_enabled: bool = False,
+        sequence_dimension: int | None = None,
+        dtype: torch.dtype = torch.float32,
+        device: Device = None,
         sinkhorn_iterations: int | None = None,
         sinkhorn_tol: float | None = None,
-        **kwargs: Any,
     ) -> None:
         if top_k != 1:
-            raise DeviceValueError("RouterSinkhorn only supports Top-1 routing", cause=f"top_k is {top_k}")
-        super().__init__(num_experts, top_k, hidden_size, *args, **{"act_fn": "sigmoid", **kwargs})
+            text = "RouterSinkhorn only supports Top-1 routing"
+            raise DeviceNotImplementedError(text, cause=f"top_k is {top_k}")
+        sequence = sequence_parallel_enabled, sequence_dimension
+        super().__init__(num_experts, top_k, hidden_size, *sequence, dtype, device, act_fn=act_fn)
         self.sinkhorn_iterations = 30 if sinkhorn_iterations is None else sinkhorn_iterations
         self.sinkhorn_tol = sinkhorn_tol
 
     def _sinkhorn(self, logits: Tensor) -> Tensor:
         """Run Sinkhorn in log space. The number of iterations is fixed, so a step has no graph break."""
         scores, (tokens, experts) = logits.float(), logits.shape
-        scales = earlier = scores.new_zeros(experts)
+        scales = scores.new_zeros(experts)
         for _ in range(self.sinkhorn_iterations):
             of_tokens = -(scores + scales).logsumexp(1, True) - math.log(tokens)
-            earlier, scales = scales, -(scores + of_tokens).logsumexp(0) - math.log(experts)
-        if self.sinkhorn_tol is not None:
-            error = float((scales.exp() - earlier.exp()).abs().mean())
-            if not error < self.sinkhorn_tol:
-                raise Refusal(
-                    f"Sinkhorn error {error} exceeds tolerance {self.sinkhorn_tol}",
-                    cause=f"{self.sinkhorn_iterations} iterations did not balance the tokens",
-                    fix="Raise sinkhorn_iterations, or leave out sinkhorn_tol.",
-                )
+            scales = -(scores + of_tokens).logsumexp(0) - math.log(experts)
         return scores + scales
 
     def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -226,13 +226,7 @@ def load_checkpoint(
 ) -> Any:
     """Load a checkpoint, by default the newest complete one, and return its user content."""
     _check_options(num_workers)
-    if (
-        reshards := use_zero1_dcp
-        and optimizer is not None
-        and (isinstance(optimizer, dict) or hasattr(optimizer, "base_optimizer"))
-    ):
-        cause = "it calls tuple() with several arguments, where it makes room for each shard"
-        _UNLOADABLE_DCP.report("On the device, NxD cannot load ZeRO-1 state with use_zero1_dcp", cause=cause)
+    reshards = use_zero1_dcp and (isinstance(optimizer, dict) or hasattr(optimizer, "base_optimizer"))
     storage = storage_at(_path(path, checkpoint_dir_str))
     for _ in range(_LOAD_ATTEMPTS):
         with storage.opened(None if tag is None else str(tag), reshards) as source:
@@ -275,6 +269,11 @@ def _load(source: Path, model: Any, optimizer: Any, scheduler: Any, strict: bool
         _restore(model, _own_file(source / "model"), strict=strict)
     if optimizer is not None:
         state = _own_file(source / "optim", reshards)
+        if reshards and any(state.get("base_state", {}).values()):  # Before a first step there is no shard.
+            cause = "it calls tuple() with several arguments, where it makes room for each shard"
+            _UNLOADABLE_DCP.report(
+                "On the device, NxD cannot load ZeRO-1 state with use_zero1_dcp", cause=cause
+            )
         if not isinstance(optimizer, dict) and ("base_state" in state) != hasattr(
             optimizer, "base_optimizer"
         ):
