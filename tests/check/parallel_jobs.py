@@ -1,5 +1,6 @@
 """Jobs of two ranks, for either stack. Each is forked in turn, and journals into a folder of its name."""
 
+import itertools
 import os
 import sys
 from contextlib import nullcontext
@@ -126,6 +127,58 @@ def one_of_two_optimizers_unsummed(rank):
     train(model[0], sampled(), update_other)
 
 
+def attack(rank):
+    """Each rank perturbs its own part of the data."""
+    model = new_model().requires_grad_(False)
+    for x in itertools.islice(sampled(), 2):
+        noise = torch.zeros(BATCH, WIDTH).to(DEVICE).requires_grad_()
+        optimizer = torch.optim.SGD([noise], lr=0.1)
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(x.to(DEVICE) + noise).square().mean().backward()
+            optimizer.step()  # the update
+            mark_step()
+
+
+def adapted_to_each_batch(rank):
+    for x in itertools.islice(sampled(), 2):
+        train(new_model(), [x, x])
+
+
+def summed_on_the_host_in_buckets(rank):
+    model = new_model()
+
+    def add(_):
+        for layer in model[::2]:
+            flat = torch.cat([x.grad.flatten() for x in layer.parameters()]).cpu()
+            total = xm.mesh_reduce("gradient", flat, sum).to(DEVICE).split(layer.weight.numel())
+            for x, part in zip(layer.parameters(), total, strict=True):
+                x.grad.copy_(part.view_as(x))
+
+    train(model, sampled(), add)
+
+
+def everything_at_once(rank):
+    """Adapters, frozen and unused weights, batch norm, accumulation, a skipped step and a moving average."""
+    model = nn.Sequential(new_model().requires_grad_(False), nn.BatchNorm1d(WIDTH), new_model(1)).to(DEVICE)
+    model.register_parameter("unused", nn.Parameter(torch.ones(3).to(DEVICE)))
+    optimizer, means = torch.optim.AdamW(model.parameters()), [x.detach().clone() for x in model.parameters()]
+    for number, x in enumerate(sampled()):
+        for half in x.chunk(2):
+            model(half.to(DEVICE)).square().mean().backward()
+        average(x.grad for x in model.parameters() if x.grad is not None)
+        if number != 1:
+            optimizer.step()
+        optimizer.zero_grad()
+        for mean, weight in zip(means, model.parameters(), strict=True):
+            mean.lerp_(weight.detach(), 0.1)
+        mark_step()
+        if rank == 0 and number == 2:
+            with torch.no_grad():
+                model.eval()(x.to(DEVICE)).sum().item()
+            model.train()
+
+
 def zero_with_changing_shapes(rank):
     model, loader = new_model(), sampled()
     optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1)
@@ -176,6 +229,25 @@ def tensor_parallel_by_hand(rank):
     model = new_model()
     model.register_forward_hook(lambda module, given, result: _Sum.apply(result))
     train(model, batches(0))
+
+
+def context_parallel(rank):
+    nxd.parallel_layers.parallel_state.initialize_model_parallel(context_parallel_size=2)
+    model = new_model()
+    data = batches(0)[:, :, None].repeat(1, 1, 4, 1).chunk(2, 2)[rank]
+    train(model, data, lambda _: average(x.grad for x in model.parameters()))
+
+
+def without_sync(rank):
+    wrapped = nn.parallel.DistributedDataParallel(new_model())
+    optimizer = torch.optim.SGD(wrapped.parameters(), lr=0.1)
+    for x in sampled():
+        with wrapped.no_sync():
+            wrapped(x[: BATCH // 2].to(DEVICE)).square().mean().backward()
+        wrapped(x[BATCH // 2 :].to(DEVICE)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        mark_step()
 
 
 def accumulated(rank):

@@ -32,11 +32,20 @@ EXPECTED = {
     "unseeded": (("warning", UNEQUAL), 2 * BATCH),
     "tensor_parallel_by_hand": (None, BATCH),
     "update_in_its_own_graph": (None, 2 * BATCH),
+    "attack": (("warning", NEVER), 2 * BATCH),
+    "adapted_to_each_batch": (("warning", NEVER), 2 * BATCH),
+    "summed_on_the_host_in_buckets": (None, 2 * BATCH),
+    "everything_at_once": (None, 2 * BATCH),
+    "context_parallel": (None, BATCH),
+    "without_sync": (None, 2 * BATCH),
     "accumulated": (None, 2 * 3 * BATCH),
     "fully_sharded": (None, 2 * BATCH),
     "dtensors": (None, BATCH),
 }
 ONLY_NATIVE = "accumulated fully_sharded dtensors".split()
+ONLY_XLA = "summed_on_the_host_in_buckets context_parallel".split()
+# A dry run takes the first one's new models for weights that were averaged on the host.
+SLOW = "adapted_to_each_batch summed_on_the_host_in_buckets everything_at_once without_sync".split()
 
 
 def reports_on(root, stack, names, is_dry=False):
@@ -69,7 +78,7 @@ def assert_as_expected(name, report):
 
 
 def test_replicas_and_samples_on_xla(tmp_path):
-    names = [name for name in EXPECTED if name not in ONLY_NATIVE]
+    names = [name for name in EXPECTED if name not in ONLY_NATIVE + SLOW]
     reports = reports_on(tmp_path, "xla", [*names, "zero_with_changing_shapes"])
     assert {x["kind"] for x in reports.pop("zero_with_changing_shapes")["findings"]} == {"recompile"}
     for name, report in reports.items():
@@ -79,11 +88,18 @@ def test_replicas_and_samples_on_xla(tmp_path):
     assert speed_of(reports["update_in_its_own_graph"])["ms"] > speed_of(reports["summed"])["ms"]
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("is_dry", [False, True])
+def test_correct_jobs_that_resemble_faulty_ones_pass_on_xla(tmp_path, is_dry):
+    for name, report in reports_on(tmp_path, "xla", SLOW[is_dry:], is_dry).items():
+        assert_as_expected(name, report)
+
+
 @pytest.mark.parametrize(
     "names",
     [
         ["accumulated", "dtensors", "only_the_loss_is_summed"],
-        pytest.param(EXPECTED, marks=pytest.mark.exhaustive),
+        pytest.param([name for name in EXPECTED if name not in ONLY_XLA], marks=pytest.mark.exhaustive),
     ],
     ids=["some", "all"],
 )
@@ -94,7 +110,7 @@ def test_replicas_and_samples_under_native_pytorch(tmp_path, names):
 
 @pytest.mark.parametrize("stack", STACKS)
 def test_a_dry_run_times_a_pipelines_bubble_and_finds_unsummed_gradients(tmp_path, stack):
-    names = "unsummed_with_a_sampler", "local_sgd"
+    names = "unsummed_with_a_sampler", "local_sgd", "without_sync"
     hangs = "uneven_batches", "only_one_rank_logs"  # These assert their errors themselves.
     reports = reports_on(tmp_path, stack, [*names, *hangs, "one_microbatch", "two_microbatches"], is_dry=True)
     for name in names:

@@ -77,7 +77,16 @@ class _Copy:
     @property
     def may_sum_on_host(self) -> bool:
         """Whether it uploads as much as its weights, as it does with BytePS, gloo or a checkpoint."""
-        return self.is_covered_by({tuple(entry["shape"]) for entry in self.rank.entries("upload")})
+        uploads = list(self.rank.entries("upload"))
+        in_buckets = sum(x["shape"][0] * x["count"] for x in uploads if len(x["shape"]) == 1)
+        is_enough = in_buckets >= sum(self._sizes) * max(self.entry["count"] - 1, 1)
+        return is_enough or self.is_covered_by({tuple(entry["shape"]) for entry in uploads})
+
+    @property
+    def may_fit_samples(self) -> bool:
+        """Whether it may serve one batch alone, as in an adversarial attack or in test-time adaptation."""
+        alike = (x for x in self.rank.entries("optimizer") if x.get("shapes") == self.entry["shapes"])
+        return not self.entry["is_model"] or sum(x["source"] == self.entry["source"] for x in alike) > 1
 
     @property
     def sign_of_data_parallelism(self) -> str:
@@ -123,7 +132,9 @@ def _never_summed(pair: _Pair) -> Finding | None:
     is_apart = has_drifted or not pair.at_last(is_equal=True)  # A dry run cannot tell.
     is_meant = copy.entry["has_sampler"] or (sign and not began_apart)
     # Beside a model that is summed, a head may be meant to be each rank's own.
-    is_doubtful = copy.may_sum_on_host or copy.sums_for_others or copy.entry["count"] == 1
+    is_doubtful = (
+        copy.may_sum_on_host or copy.may_fit_samples or copy.sums_for_others or copy.entry["count"] == 1
+    )
     is_certain = is_meant and is_apart and not is_doubtful
     cause = (
         f"{pair} train the same model for {counted(copy.entry['count'], 'step')}, and no collective between "

@@ -46,6 +46,7 @@ class Executions:
         )
         self._ranks = Ranks(journal)
         self._differentiating: set[str] = set()  # The graphs that have a backward pass.
+        self._records_backward = False
         self._reused = ""  # The graph that the next launch runs, if a lazy framework has said so.
         self._eager = Eager(plan, journal, callers, self._stretch_ended)
 
@@ -102,6 +103,11 @@ class Executions:
                 self._steps.on_event(event)
                 self._studies.on_event(event)
 
+    def backward_began(self) -> None:
+        """Note a backward pass that a lazy framework records. One graph may hold several."""
+        self._differentiated()
+        self._records_backward = True
+
     def _differentiated(self) -> None:
         self._ranks.has_differentiated = True
         self._steps.differentiated()
@@ -146,7 +152,7 @@ class Executions:
             )
         name = self._count(event, about, executions=1)
         self._requests.launched(name, about.is_lazy, artifact.compiled.schedule.flops > 0)
-        if name in self._differentiating:
+        if name in self._differentiating and not (about.is_lazy and self._records_backward):
             self._differentiated()
         if about.is_lazy:
             self._steps.launched(name)

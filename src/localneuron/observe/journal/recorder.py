@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from localneuron import events
 from localneuron.device.cores import Core
 from localneuron.device.eager import Operated
-from localneuron.errors import LocalNeuronError, Notice, user_source
+from localneuron.errors import BACKWARD, LocalNeuronError, Notice, user_source
 from localneuron.events import EventBus
 from localneuron.observe import stack
 from localneuron.observe.journal import failures
@@ -56,6 +56,7 @@ class Recorder:
         self.reset()
         self._booked = _exclude_earlier_tests(bus, held)
         bus.subscribe(self.reset, events.Forked)
+        self._is_backward = False  # The latest operator that was recorded is autograd's.
         self._gc_threshold = gc.get_threshold()[0]
         self._is_starting = self.plan.carries_on and not held and self._gc_threshold > 0
         if self._is_starting:
@@ -115,6 +116,9 @@ class Recorder:
                 case events.Recorded(source):
                     self._callers.recorded(source)
                     self._failures.recorded()
+                    was_backward, self._is_backward = self._is_backward, source.module == BACKWARD
+                    if self._is_backward and not was_backward:
+                        self.executions.backward_began()
                 case events.Step() | events.Sync():
                     self._is_flushing = True
                     self.executions.on_event(event)

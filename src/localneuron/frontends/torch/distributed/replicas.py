@@ -66,6 +66,7 @@ def _description(optimizer: Optimizer, weights: list[Tensor], fix: str) -> dict[
     return {
         "shapes": [tuple(private.local_part(x).shape) for x in weights],
         "names": [names.get(id(x)) or f"one of shape {list(x.shape)}" for x in weights],
+        "is_model": all(id(x) in names for x in weights),
         "options": f"{type(optimizer).__name__} {options}",
         "has_sampler": any(getattr(sampler, "num_replicas", 1) > 1 for sampler in samplers),
         "fix": fix,

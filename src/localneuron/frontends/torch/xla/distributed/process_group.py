@@ -4,6 +4,7 @@ A group's mesh lists all the groups that run the same collective side by side.
 """
 
 import itertools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from functools import cache, wraps
@@ -122,7 +123,10 @@ class ProcessGroupXla(dist.ProcessGroup):
         if (root := world.group(self._mesh)[options.rootRank]) != options.rootRank:
             cause = f"torch-xla sends from rank {options.rootRank}, and not from rank {root}"
             _IGNORES_GROUP.report("On the device, this broadcast may give zeros or wrong values", cause=cause)
-        collectives.collective_broadcast(tensors, root, self._mesh)
+        # DDP would take a dry execution's zeros for rank 0's order of its buckets, so it keeps its own.
+        is_dry = current_simulation().shapes_only and not tensors[0].is_floating_point()
+        if not (is_dry and sys._getframe(1).f_code.co_name == "_pre_forward"):
+            collectives.collective_broadcast(tensors, root, self._mesh)
         return private.finished_work(tensors)
 
     @torch.no_grad()
@@ -236,8 +240,10 @@ def warn_of_wrapper(name: str, instead: str) -> None:
 
 def _with_warning(construct: Callable[..., None]) -> Callable[..., None]:
     @wraps(construct)
-    def warning(self: Any, *args: Any, **kwargs: Any) -> None:
-        construct(self, *args, **kwargs)
+    def warning(self: Any, module: Any, *args: Any, **kwargs: Any) -> None:
+        if any(x.is_xla for x in module.parameters()) and current_simulation().shapes_only:
+            kwargs["init_sync"] = False  # It compares the ranks' shapes on the device, and would read zeros.
+        construct(self, module, *args, **kwargs)
         if isinstance(self.process_group, ProcessGroupXla):
             warn_of_wrapper("DistributedDataParallel", "the bare model with xm.optimizer_step")
 
