@@ -116,7 +116,10 @@ def _graph_of_common_operators():
 
 
 def test_a_graph_that_was_just_written_reads_as_it_does_in_another_process():
-    data = portable.write(_graph_of_common_operators())
+    graph = _graph_of_common_operators()
+    for line, node in enumerate(graph.nodes[::3], 1):
+        node.source = Source("model.py", line, "", "aten::add")
+    data = portable.write(graph)
     assert printer.to_text(portable.read(data)) == printer.to_text(reader.read(mlir.parse_portable(data)))
 
 

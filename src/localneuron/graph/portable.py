@@ -51,10 +51,12 @@ def write(graph: Graph) -> bytes:
     grouped = forms.of(graph)
     if all(map(_is_plain, grouped.examples)):
         changing = {number for number, node in enumerate(grouped.examples) if not _stays(node)}
+        only = {x for x, number in zip(graph.nodes, grouped.numbers, strict=True) if number in changing}
+        # An operator with no source comes back with that of its first user.
+        only.update(user for x in graph.nodes if x.source is None for user in graph.users[x])
         # A front end's own kind of parameter may hold a tensor's data.
-        if changing or any(type(x) is not Node for x in graph.inputs):
+        if only or any(type(x) is not Node for x in graph.inputs):
             inputs = [ops.parameter(node.type) for node in graph.inputs]
-            only = {x for x, number in zip(graph.nodes, grouped.numbers, strict=True) if number in changing}
             graph = Graph(inputs, rebuild(graph, inputs, _read_back, only))
         _written.last = data, graph
     return data

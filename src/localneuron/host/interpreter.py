@@ -62,7 +62,7 @@ def _build_all(wanted: Collection[Region], build: Callable[[Graph], Run]) -> dic
     distinct = {region.signature: region for region in wanted}
     found = {signature: run for signature in distinct if (run := _built.get((signature, host)))}
     missing = {key: partial(build, region.graph()) for key, region in distinct.items() if key not in found}
-    for signature, run in zip(missing, in_parallel(missing.values(), xla.thread_count()), strict=True):
+    for signature, run in zip(missing, in_parallel(missing.values(), xla.build_thread_count()), strict=True):
         found[signature] = _built[signature, host] = run
     return found
 

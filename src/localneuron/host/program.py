@@ -109,7 +109,7 @@ class HostProgram:
             fingerprint, key = _keys(each, weights)
             if each.graph.nodes and fingerprint not in self._built and key not in _prepared:
                 missing[fingerprint] = partial(xla.Executable, each.graph)
-        self._built.update(zip(missing, in_parallel(missing.values(), xla.thread_count()), strict=True))
+        self._built.update(zip(missing, in_parallel(missing.values(), xla.build_thread_count()), strict=True))
 
     def _precompute(self, precomputation: Precomputation, weights: Mapping[int, Weight]) -> list[xla.Buffer]:
         used = [weights[position] for position in precomputation.parameters]

@@ -45,9 +45,15 @@ class Workers:
 def meanwhile(calls: Collection[Callable[[], _T]], threads: int) -> Iterator[list[_T]]:
     """Make the calls on up to so many threads while the block runs. The list then gets their results.
 
-    After an error, the calls that have not begun are dropped, and the others are waited for.
+    After an error, the calls that have not begun are dropped, and the others are waited for. If only one
+    thread is allowed, that is the caller's, after the block.
     """
-    workers, results = Workers(min(threads, len(calls)), "localneuron-build"), list[_T]()
+    results: list[_T] = []
+    if threads == 1:
+        yield results
+        results += [call() for call in calls]
+        return
+    workers = Workers(min(threads, len(calls)), "localneuron-build")
     futures = [workers.submit(call) for call in calls]
     workers.close()
     try:

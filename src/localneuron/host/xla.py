@@ -55,7 +55,7 @@ _SKIP_CHECKS = (True,) * ("_skip_checks" in str(_jax.array_result_handler.__doc_
 class _Client:
     def __init__(self) -> None:
         signatures.check()
-        self.threads = thread_count()
+        self.threads = self.build_threads = thread_count()
         with settings.temporarily("PJRT_NPROC", str(self.threads)):
             self.client = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
         self.device = self.client.devices()[0]
@@ -119,10 +119,15 @@ def start_for_building(build_threads: int) -> None:
         try:
             x = ops.parameter(TensorType((), "f32"))
             Executable(Graph([x], [-x]))
+            _started().build_threads = build_threads
         finally:
             for thread in system.threads():
                 with suppress(ProcessLookupError):
                     system.pin(cpus, thread)
+
+
+def build_thread_count() -> int:
+    return _started().build_threads
 
 
 def is_forked() -> bool:
@@ -274,7 +279,7 @@ class Executable:
         """Load or build `graph`. A call consumes the inputs in `aliases`, and reuses them for outputs."""
         started = _started()
         kernels = _register_cpu_kernels(started, graph)
-        with meanwhile(kernels, started.threads):  # XLA needs only their entry points.
+        with meanwhile(kernels, started.build_threads):  # XLA needs only their entry points.
             self._loaded = _load_or_build(started, graph, aliases)
         self._arena_bytes = self._loaded.get_compiled_memory_stats().temp_size_in_bytes if kernels else 0
         self._handlers = [started.handler(x.type) for x in graph.outputs]
