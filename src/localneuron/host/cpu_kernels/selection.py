@@ -241,7 +241,7 @@ class KernelSelector:
         if 1 < groups == channels:
             return None
         is_spread = set(node.attrs["lhs_dilation"]) != {1}
-        is_thin = channels < _FEWEST_WORDS_IN_RUN and node.attrs["rhs_dilation"][-1] == groups == 1
+        is_thin = _is_thin(node)
         x, kernel = self._in_best_types(x, kernel, kernel.shape[-2] * (kernel.shape[-3] if is_thin else 1))
         packed, phases = _packed_weights(self._processor, kernel, groups), 1
         x, windows = _lines(node, x) if is_thin else _windows(node, x)
@@ -380,6 +380,11 @@ def _paired_images(x: Node) -> Node:
     return ops.slice_dim(bits, 0, 0, half) | ops.slice_dim(bits, 0, half, 2 * half) * 2**16
 
 
+def _is_thin(node: Node) -> bool:
+    is_dense = node.attrs["rhs_dilation"][-1] == node.attrs["feature_group_count"] == 1
+    return is_dense and node.operands[0].shape[-1] < _FEWEST_WORDS_IN_RUN
+
+
 def _lines(node: Node, x: Node) -> tuple[Node, Windows]:
     """Treat the taps along one image line as a single run, for few channels. The padding is made explicit."""
     x, attrs = padded(node, x), node.attrs
@@ -448,7 +453,7 @@ def is_candidate(node: Node, repeats: int = 1) -> bool:
         depth = y.size // node.shape[-1]
         is_plain = node.attrs["dimension_numbers"] == channels_last(node.rank)
         is_plain = is_plain and node.attrs["batch_group_count"] == 1 and "window_reversal" not in node.attrs
-        if not is_plain or math.prod(y.shape[:-2]) > MOST_TAPS:
+        if not is_plain or math.prod(y.shape[: -3 if _is_thin(node) else -2]) > MOST_TAPS:
             return False
     groups = node.attrs.get("feature_group_count", 1) * node.attrs.get("batch_group_count", 1)
     fewest = _FEWEST_PRODUCTS if node.op == "dot_general" else _FEWEST_WINDOW_PRODUCTS
