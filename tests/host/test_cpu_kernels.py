@@ -234,6 +234,18 @@ def test_convolutions_with_groups_narrower_than_a_vector(seed, host, on_device):
     assert "Depthwise" in kinds or (host, width) == ("avx2", 8)
 
 
+@pytest.mark.parametrize("flags", [EXACT, ""])
+def test_large_patches_and_few_outputs(flags, host, on_device):
+    x, patches, narrow = whole(2, 3, 64, 96), whole(40, 3, 32, 32), whole(3, 32, 3, 3)
+
+    def function(x):
+        return F.conv2d(x, patches, stride=32), F.conv2d(x.view(2, 32, 24, 24), narrow, padding=1)
+
+    actual, kinds = on_device(function, x, flags=flags)
+    torch.testing.assert_close(actual, function(x), rtol=0, atol=0)
+    assert "PackTaps" in kinds
+
+
 def test_an_infinity_reaches_only_the_windows_of_a_transposed_convolution_that_hold_it(host, on_device):
     x, weight = whole(2, 32, 9, 9), whole(32, 24, 3, 3).abs() + 1
     x[0, 0, 4, 4] = math.inf
