@@ -85,7 +85,8 @@ def _graph_of_common_operators():
         ops.update_slice(x, ops.dynamic_slice(x, [0, 1, 2], [1, 1, 2]), [0, 0, 1]),
         ops.scatter(image, (1, 3), (index, index), ops.gather(image, (1, 3), (index, index), 1), at=1),
         ops.concatenate(
-            [ops.reduce_precision(x, 5, 10), ops.broadcast_in_dim(same, (2, 2, 4), (0, 1, 2))], 0
+            [ops.reduce_precision(x, 5, 10), ops.broadcast_in_dim(ops.reshape(x, (2, 4)), (3, 2, 4), (1, 2))],
+            0,
         ),
         ops.bitcast(ops.optimization_barrier(x), "i16"),
         *ops.top_k(image, 2),
@@ -139,6 +140,12 @@ def test_xla_reads_our_hlo_as_the_graph_that_it_came_from():
     assert ours.outputs[0].source == source
     headers = [mlir.hlo_text(proto).splitlines()[0] for proto in protos]
     assert headers[0] == headers[1] and "{1}: (0, {}, may-alias)" in headers[0]
+
+
+def test_our_hlo_stretches_no_dimension_in_a_broadcast():
+    x = ops.parameter(TensorType((1, 3, 1), "f32"))
+    text = mlir.hlo_text(hlo_writer.write(Graph([x], [ops.broadcast_to(x, (2, 4, 3, 1))]), {}), True)
+    assert re.search(r"= f32\[2,4,3,1\]\S* broadcast\(f32\[3,1\]\S* %reshape\S*\), dimensions=\{2,3\}", text)
 
 
 def test_only_long_work_shows_progress(monkeypatch, capsys):

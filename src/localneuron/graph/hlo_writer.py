@@ -25,6 +25,7 @@ _ELEMENTS = {
 _AS_VARINTS = frozenset({"i32", "i64", "ui32", "ui64"})
 _LARGEST_VARINT_LITERAL = 4096  # Elements. Python encodes them one by one.
 _TUPLE, _MAY_ALIAS, _ENTRY = 13, 1, 1
+_ENTRY_NAME = f"main.{_ENTRY}"  # XLA's builder aborts on a name with no number.
 _OPCODES = {
     "broadcast_in_dim": "broadcast",
     "dot_general": "dot",
@@ -86,6 +87,18 @@ def _columns(node: Node, *names: str) -> list[Sequence[int]]:
     return [node.attrs[name] for name in names]
 
 
+def _unstretched(broadcast: Node) -> list[int]:
+    pairs = zip(broadcast.attrs["broadcast_dimensions"], broadcast.operands[0].shape, strict=True)
+    return [dim for dim, size in pairs if size == broadcast.shape[dim]]
+
+
+def _squeezed(node: Node) -> TensorType | None:
+    """HLO's broadcast only adds dimensions, so those of size one that it would stretch are removed first."""
+    if node.op != "broadcast_in_dim" or len(dims := _unstretched(node)) == node.operands[0].rank:
+        return None
+    return TensorType(tuple(node.shape[dim] for dim in dims), node.dtype)
+
+
 def _groups(node: Node) -> bytes:
     return b"".join(field(49, packed(1, group)) for group in node.attrs["replica_groups"])
 
@@ -98,7 +111,7 @@ _FIELDS: dict[str, Callable[[Node], bytes]] = {
     ),
     "all_gather": lambda node: _groups(node) + _dimensions("all_gather_dim")(node),
     "all_reduce": _groups,
-    "broadcast_in_dim": _dimensions("broadcast_dimensions"),
+    "broadcast_in_dim": lambda node: packed(14, _unstretched(node)),
     "compare": lambda node: field(63, node.attrs["comparison_direction"]),
     "concatenate": _dimensions("dimension"),
     "constant": _constant,
@@ -194,13 +207,13 @@ class _Writer:
             self._combiners[combiner, dtype] = own
         return self._combiners[combiner, dtype]
 
-    def _form(self, node: Node) -> tuple[bytes, bytes]:
-        """Return the start of a node's name, and the fields that all nodes of its form share."""
+    def _form(self, node: Node) -> tuple[bytes, bytes, TensorType | None]:
+        """Return the start of a name and the fields that a form's nodes share, and any reshape's type."""
         opcode = _opcode(node.op)
         shared = message({2: opcode, 3: _shape(node.type)}) + _FIELDS[node.op](node)
         if combiner := node.attrs.get("combiner"):
             shared += packed(38, [self._combiner(combiner, node.result_types[0].dtype)])
-        return f"{opcode}.".encode(), shared
+        return f"{opcode}.".encode(), shared, _squeezed(node)
 
     def _located(self, source: Source) -> bytes:
         frame = self._frames.setdefault((source.file, source.line), len(self._frames) + 1)
@@ -223,26 +236,30 @@ class _Writer:
         for position, node in enumerate(graph.inputs):
             ids[node] = varint(number := self._number())
             parts.append(_instruction("parameter", node.type, number, (), field(9, position)))
-        root = self._count + len(graph.nodes) + 1
-        for number, node, form in zip(
-            range(self._count + 1, root), graph.nodes, grouped.numbers, strict=True
-        ):
-            ids[node] = own = varint(number)
-            start, fields = shared[form]
-            name, operands = b"%b%d" % (start, number), b"".join([ids[x] for x in node.operands])
+        for node, form in zip(graph.nodes, grouped.numbers, strict=True):
+            (start, fields, squeezed), operands = shared[form], b"".join([ids[x] for x in node.operands])
             if (located := metadata.get(node.source)) is None:
                 located = self._located(node.source)  # type: ignore[arg-type]
+            if squeezed:
+                parts.append(
+                    _instruction("reshape", squeezed, self._number(), (), field(36, operands) + located)
+                )
+                operands = varint(self._count)
+            ids[node] = own = varint(number := self._number())
+            name = b"%b%d" % (start, number)
             # The keys of fields 1, 35 and 36, written out, since this runs for every operator.
             encoded = b"\n%c%b%b%b\x98\x02%b\xa2\x02%b%b" % (
                 len(name), name, fields, located, own, varint(len(operands)), operands
             )  # fmt: skip
             parts += b"\x12", varint(len(encoded)), encoded
-        results = tuple(x.type for x in graph.outputs)
+        results, root = tuple(x.type for x in graph.outputs), self._number()
         parts.append(
             _instruction("tuple", results, root, (), field(36, b"".join(map(ids.__getitem__, graph.outputs))))
         )
         signature = _signature([x.type for x in graph.inputs], results)
-        return field(1, "main") + b"".join(parts) + message({4: signature, 5: _ENTRY, 6: root}), signature
+        return field(1, _ENTRY_NAME) + b"".join(parts) + message(
+            {4: signature, 5: _ENTRY, 6: root}
+        ), signature
 
 
 def write(graph: Graph, aliases: Mapping[int, int]) -> bytes:
@@ -251,7 +268,7 @@ def write(graph: Graph, aliases: Mapping[int, int]) -> bytes:
     entry, signature = writer.entry(graph)
     pairs = (packed(1, [output]) + message({2: input, 4: _MAY_ALIAS}) for output, input in aliases.items())
     return (
-        message({1: "graph", 2: "main"})
+        message({1: "graph", 2: _ENTRY_NAME})
         + b"".join(field(3, computation) for computation in (*writer.computations, entry))
         + message({4: signature, 6: _ENTRY, 8: b"".join(field(1, pair) for pair in pairs)})
         + field(17, writer.stack_frames())

@@ -10,7 +10,7 @@ from localneuron.compiler.flags import Options
 from localneuron.compiler.program import Program, Role
 from localneuron.graph import ops
 from localneuron.graph.ir import Graph, Node
-from localneuron.graph.rewrite import rebuild, rewrite
+from localneuron.graph.rewrite import attribute_to, rebuild, rewrite
 from localneuron.graph.types import finite_range, is_float
 from localneuron.targets.formats import CAST_FORMATS, Format
 
@@ -49,6 +49,7 @@ def _cast_matrix(node: Node, operands: list[Node], format: Format) -> Node:
     narrow = [_narrowed(x, format) for x in operands]
     if narrow[0].dtype != narrow[1].dtype:
         narrow = [ops.convert(x, "f32") for x in narrow]
+    attribute_to(node.source, narrow)
     return node.clone(narrow)
 
 
