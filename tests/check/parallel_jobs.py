@@ -21,7 +21,7 @@ IS_NATIVE = hasattr(torch, "neuron")
 if IS_NATIVE:
     from torch.distributed import fsdp, pipelining
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.tensor import parallel
+    from torch.distributed.tensor import experimental, parallel
 else:
     import neuronx_distributed as nxd
     import torch_xla
@@ -232,10 +232,19 @@ def tensor_parallel_by_hand(rank):
 
 
 def context_parallel(rank):
-    nxd.parallel_layers.parallel_state.initialize_model_parallel(context_parallel_size=2)
-    model = new_model()
-    data = batches(0)[:, :, None].repeat(1, 1, 4, 1).chunk(2, 2)[rank]
-    train(model, data, lambda _: average(x.grad for x in model.parameters()))
+    """Each rank has half the tokens of the same samples."""
+    model, data = new_model(), batches(0)[:, :, None, None].repeat(1, 1, 1, 8, 1).chunk(2, 3)[rank]
+    if IS_NATIVE:
+        tokens = {"buffers": [torch.arange(8).to(DEVICE)], "buffer_seq_dims": [0]}
+        split = experimental.context_parallel(init_device_mesh(DEVICE, (2,)), **tokens)
+        model.register_forward_hook(
+            lambda module, given, y: nn.functional.scaled_dot_product_attention(y, y, y, is_causal=True)
+        )
+    else:
+        split = nullcontext()
+        nxd.parallel_layers.parallel_state.initialize_model_parallel(context_parallel_size=2)
+    with split:
+        train(model, data, lambda _: average(x.grad for x in model.parameters()))
 
 
 def without_sync(rank):

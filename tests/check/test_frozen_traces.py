@@ -159,3 +159,11 @@ def test_state_that_a_trace_forgets(observed, step, calls, is_right):
 def test_random_numbers_that_a_trace_repeats(observed, model, fix):
     report = observed(lambda: torch_neuronx.trace(model, EXAMPLE)(EXAMPLE))
     assert [(x["severity"], fix in x["fix"]) for x in report["findings"]] == [("warning", True)] * bool(fix)
+
+
+def test_an_xla_tensor_for_a_traced_model_fails_the_check(observed):
+    def job():
+        with pytest.raises(RuntimeError, match="takes CPU tensors"):
+            torch_neuronx.trace(nn.ReLU(), EXAMPLE)(EXAMPLE.to("xla"))
+
+    assert [x["kind"] for x in observed(job)["findings"]] == ["refused"]

@@ -43,7 +43,7 @@ EXPECTED = {
     "dtensors": (None, BATCH),
 }
 ONLY_NATIVE = "accumulated fully_sharded dtensors".split()
-ONLY_XLA = "summed_on_the_host_in_buckets context_parallel".split()
+ONLY_XLA = ["summed_on_the_host_in_buckets"]
 # A dry run takes the first one's new models for weights that were averaged on the host.
 SLOW = "adapted_to_each_batch summed_on_the_host_in_buckets everything_at_once without_sync".split()
 

@@ -214,6 +214,20 @@ def test_context_parallelism_matches_single_process_training(workplace, variable
     assert logged("gradient_norm", output) == pytest.approx(norms, rel=1e-3)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("context", [1, 2])
+def test_a_predicted_step_has_the_global_batch_at_any_context_parallel_degree(workplace, context):
+    overrides = ["trainer.devices=2", f"distributed_strategy.context_parallel_size={context}"]
+    overrides += [
+        "model.fusions.ring_attention=True",
+        "data.seq_length=2048",
+        "model.encoder_seq_length=2048",
+    ] * (context > 1)
+    succeeded(command("localneuron", "check", "--dry", "--json=report.json", "--", *WORDS, *overrides))
+    speed = json.loads(Path("report.json").read_text())["instances"][0]["speed"]
+    assert speed["throughput"] * speed["ms"] / 1e3 == pytest.approx(8)  # global_batch_size
+
+
 def test_fine_tuning_an_adapter_learns_only_the_answers(workplace):
     model, _ = workplace
     save_tokenizer()

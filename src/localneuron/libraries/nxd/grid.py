@@ -85,6 +85,10 @@ class Grid:
         """The ranks that work on the same samples."""
         return self._along(_PIPELINE, _CONTEXT, _TENSOR)
 
+    def note_batch(self, samples: int) -> None:
+        """Tell `check` which ranks share a batch, and how many samples it has if it is split into parts."""
+        current_events().record(SharedBatch(self.sharing_batch.ranks, samples))
+
     @cached_property
     def world(self) -> Group:
         return self._along(_PIPELINE, _DATA, _CONTEXT, _TENSOR)
@@ -143,7 +147,7 @@ def establish(grid: Grid | None) -> None:
             grid.connected(group)
         for group in (grid.experts, grid.expert_replicas):
             grid.connected(group)
-        current_events().record(SharedBatch(grid.sharing_batch.ranks))
+        grid.note_batch(0)
 
 
 def is_recording() -> bool:

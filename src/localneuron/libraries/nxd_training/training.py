@@ -116,6 +116,7 @@ class _Run:
         )
         if self.model.pp_enabled:
             return (self.model.run_train if trains else self.model.run_eval)(**batch)
+        grid.current().note_batch(len(batch["input_ids"]) * trains)
         total = torch.zeros((), device=placement.get_device())
         for index, part in enumerate(schedule.split(batch, count)):
             with torch.set_grad_enabled(trains):

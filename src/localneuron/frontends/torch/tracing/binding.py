@@ -207,7 +207,7 @@ def check_argument(parameter: Parameter, position: int, tensor: Tensor | None) -
             cause="the graph reads this input",
             fix=f"Pass a tensor of shape {list(shape)}.",
         )
-    if tensor.is_xla:
+    if tensor.device.type == "xla":
         raise _XLA_INPUT.error(
             f"A traced model takes CPU tensors, and {name} is on {tensor.device}",
             cause="it moves its inputs to its core by itself, and cannot be part of another graph",

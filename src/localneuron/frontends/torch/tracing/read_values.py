@@ -85,10 +85,8 @@ class _Flow:
 
     def follow(self, function: _Function) -> None:
         statements = [node for node in ast.walk(function) if isinstance(node, ast.stmt)]
-        is_lambda = isinstance(function, ast.Lambda)
-        for statement in (
-            [ast.Return(function.body)] if is_lambda else sorted(statements, key=lambda x: x.lineno)
-        ):  # type: ignore[arg-type]
+        statements.sort(key=lambda node: node.lineno)
+        for statement in [ast.Return(function.body)] if isinstance(function, ast.Lambda) else statements:
             match statement:
                 case ast.Assign(targets, value):
                     self._assign(targets, value)

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from localneuron import differences
-from localneuron.device.collectives.observed import SharedBatch
 from localneuron.errors import DeviceError, DeviceValueError
 from localneuron.files import atomic_write, make_folder
 from localneuron.libraries import options
@@ -17,7 +16,6 @@ from localneuron.libraries.nxd import gradients, grid, placement
 from localneuron.libraries.nxd.pipeline import partition, schedule, tracers, tracing
 from localneuron.libraries.nxd.pipeline.execution import Execution
 from localneuron.libraries.nxd.pipeline.partition import LocalTensors, Stage
-from localneuron.simulations import current_events
 
 _SCHEDULING = differences.IgnoredOption(
     "`deallocate_pipeline_outputs` and `fuse_microbatches` of `NxDPPModel`",
@@ -224,7 +222,7 @@ class NxDPPModel(nn.Module):
         fetch = partial(tracing.attribute, self.original_torch_module)
         placement.mark_step()
         samples = max(map(len, tensors.values()), default=0) * torch.is_grad_enabled()
-        current_events().record(SharedBatch(self._grid.sharing_batch.ranks, samples))
+        self._grid.note_batch(samples)
 
         def forward(task: schedule.Task, received: Mapping[str, Any]) -> Any:
             inputs = {name: x.to(device) for name, x in parts[task.microbatch].items()}
