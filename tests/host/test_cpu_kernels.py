@@ -317,7 +317,12 @@ def test_poolings_after_a_convolution(seed, on_device):
 
     def function(x):
         y = F.conv2d(x, weight)
-        return F.max_pool2d(y, *options, dilation, is_ceil), F.avg_pool2d(y, *options, is_ceil)
+        below_any_padding = F.max_pool2d((y - 50).bfloat16(), 3, 2, 1)
+        return (
+            F.max_pool2d(y, *options, dilation, is_ceil),
+            F.avg_pool2d(y, *options, is_ceil),
+            below_any_padding,
+        )
 
     actual, kinds = on_device(function, x)
     torch.testing.assert_close(actual, function(x), equal_nan=True)

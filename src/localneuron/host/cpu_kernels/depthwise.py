@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from localneuron.graph import ops
 from localneuron.graph.types import TensorType, itemsize
 from localneuron.host.cpu_kernels import vectors
 from localneuron.host.cpu_kernels.base import CpuKernel, ceil_div
@@ -161,7 +162,7 @@ class Pooling(_Sliding):
     combiner: str
 
     def _start(self, code: Function) -> Value:
-        return vectors.as_floats(code.constant(self.inputs.border, self.processor.words))
+        return vectors.same(super()._start(code), ops.identity_of(self.combiner, "f32"))
 
     def _add_line(
         self,
