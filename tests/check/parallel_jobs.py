@@ -231,6 +231,23 @@ def tensor_parallel_by_hand(rank):
     train(model, batches(0))
 
 
+def tensor_parallel(rank, splits_tokens=False):
+    layers = nxd.parallel_layers
+    layers.parallel_state.initialize_model_parallel(2)
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        layers.ColumnParallelLinear(WIDTH, 24, gather_output=False, sequence_parallel_enabled=splits_tokens),
+        layers.RowParallelLinear(24, WIDTH, input_is_parallel=True, sequence_parallel_enabled=splits_tokens),
+    )
+    model.register_forward_pre_hook(lambda module, given: given[0].chunk(2)[rank] if splits_tokens else None)
+    train(model.to(DEVICE), batches(0))
+
+
+def sequence_parallel_bias_unsummed(rank):
+    """The last bias begins as zeros, and each rank has the gradient of its own tokens."""
+    tensor_parallel(rank, splits_tokens=True)
+
+
 def context_parallel(rank):
     """Each rank has half the tokens of the same samples."""
     model, data = new_model(), batches(0)[:, :, None, None].repeat(1, 1, 1, 8, 1).chunk(2, 3)[rank]

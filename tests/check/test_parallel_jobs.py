@@ -31,6 +31,8 @@ EXPECTED = {
     "one_of_two_optimizers_unsummed": (("warning", NEVER), 2 * BATCH),
     "unseeded": (("warning", UNEQUAL), 2 * BATCH),
     "tensor_parallel_by_hand": (None, BATCH),
+    "tensor_parallel": (None, BATCH),
+    "sequence_parallel_bias_unsummed": (("warning", SOME), BATCH),
     "update_in_its_own_graph": (None, 2 * BATCH),
     "attack": (("warning", NEVER), 2 * BATCH),
     "adapted_to_each_batch": (("warning", NEVER), 2 * BATCH),
@@ -43,7 +45,7 @@ EXPECTED = {
     "dtensors": (None, BATCH),
 }
 ONLY_NATIVE = "accumulated fully_sharded dtensors".split()
-ONLY_XLA = ["summed_on_the_host_in_buckets"]
+ONLY_XLA = "summed_on_the_host_in_buckets tensor_parallel sequence_parallel_bias_unsummed".split()
 # A dry run takes the first one's new models for weights that were averaged on the host.
 SLOW = "adapted_to_each_batch summed_on_the_host_in_buckets everything_at_once without_sync".split()
 

@@ -149,15 +149,15 @@ def _never_summed(pair: _Pair) -> Finding | None:
     )
 
 
-def _partly_summed(pair: _Pair) -> Finding | None:
-    drifted = sorted(pair.at_first(is_equal=True) & pair.at_last(is_equal=False))
+def _partly_summed(pair: _Pair, is_one_batch: bool) -> Finding | None:
+    apart, copies = pair.at_last(is_equal=False), set(pair.first.entry["copies"] if is_one_batch else ())
     # Under local SGD all weights drift between two averages, and so do shards that one seed made equal.
     has_others = pair.at_last(is_equal=True) or pair.at_first(is_equal=False)
-    if (
-        not drifted
-        or not has_others
-        or any(x["operator"] in _BETWEEN_PARTS for x in pair.first.rank.exchanges)
-    ):
+    began_equal = copies - pair.at_first(is_equal=False) or (
+        pair.at_first(is_equal=True) if has_others else ()
+    )
+    drifted = sorted(apart.intersection(began_equal))
+    if not drifted or any(x["operator"] in _BETWEEN_PARTS for x in pair.first.rank.exchanges):
         return None
     names = ", ".join(pair.first.entry["names"][index] for index in drifted[:_NAMED])
     return pair.finding(
@@ -197,7 +197,7 @@ def _findings_in(job: Job, copies: list[_Copy]) -> Iterator[Finding | None]:
             if (other := pair.second.rank.number) not in linked | team:
                 yield _never_summed(pair)
             else:
-                yield _partly_summed(pair) or (None if other in team else _never_equal(pair))
+                yield _partly_summed(pair, other in team) or (None if other in team else _never_equal(pair))
 
 
 def findings_of(run: Run) -> Iterator[Finding]:

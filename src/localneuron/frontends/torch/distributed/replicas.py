@@ -54,6 +54,12 @@ def _fingerprint(values: Tensor | None) -> str | None:
     return "" if is_constant else hashlib.blake2s(sample.numpy().tobytes(), digest_size=6).hexdigest()
 
 
+def _copies(weights: list[Tensor]) -> list[int]:
+    """Return the positions of the weights that tensor parallelism leaves whole. NxD marks all the others."""
+    is_shard = [getattr(x, "tensor_model_parallel", False) for x in weights]
+    return [index for index, marked in enumerate(is_shard) if not marked] if any(is_shard) else []
+
+
 def _description(optimizer: Optimizer, weights: list[Tensor], fix: str) -> dict[str, Any]:
     # An optimizer knows neither its model nor its data, and one search of the heap needs no patch of PyTorch.
     found = [x for x in gc.get_objects() if issubclass(type(x), _SOUGHT)]
@@ -66,6 +72,7 @@ def _description(optimizer: Optimizer, weights: list[Tensor], fix: str) -> dict[
     return {
         "shapes": [tuple(private.local_part(x).shape) for x in weights],
         "names": [names.get(id(x)) or f"one of shape {list(x.shape)}" for x in weights],
+        "copies": _copies(weights),
         "is_model": all(id(x) in names for x in weights),
         "options": f"{type(optimizer).__name__} {options}",
         "has_sampler": any(getattr(sampler, "num_replicas", 1) > 1 for sampler in samplers),
