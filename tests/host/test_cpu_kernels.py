@@ -8,6 +8,7 @@ import inspect
 import itertools
 import math
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -615,6 +616,16 @@ def test_results_are_the_same_for_any_threads_and_from_the_host_cache(tmp_path):
 def test_chains_of_matmuls_that_only_resemble_attention(function, shapes, on_device):
     inputs = [whole(*shape) for shape in shapes]
     assert torch.equal(on_device(function, *inputs)[0], function(*inputs))
+
+
+def test_callers_on_several_threads_share_the_helpers():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(6)))
+    inputs = torch.randn(4, 40, 256)
+    traced = torch_neuronx.trace(model, inputs[0])
+    expected = [traced(x) for x in inputs]
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(lambda n: torch.equal(traced(inputs[n % 4]), expected[n % 4]), range(400)))
 
 
 def test_a_cpu_kernel_with_two_results_can_prepare_weights():

@@ -8,6 +8,7 @@ mailbox, before it goes back to XLA's pool.
 """
 
 import mmap
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -18,6 +19,8 @@ LAUNCH = "localneuron_launch"
 ARENA = "localneuron_arena"
 _MAILBOXES = "localneuron_mailboxes"  # A cache line for each helper. It holds a job, or one of these:
 _ABSENT, _EMPTY = 0, 1
+_CORE_OF_HELPER = 8  # The next word: one more than the core that it waits on, or zero.
+_MOST_CORES = 1024
 _WAITING_CYCLES = 2**19
 _SPINNING_CYCLES = 2**16  # After these, a thread that waits lets others have its core.
 
@@ -30,7 +33,7 @@ _EXTENSION_KIND, _METADATA_KIND, _METADATA = 8, 1, 24
 _VERSION = {8: 24, 16: 0, 24: 3 << 32}  # In the metadata: the size of the version, no extension, and 0.3.
 
 # A job is on the heap, since a thread may first look at it after the caller has left. The last one frees it.
-_USERS, _FINISHED, _TASK, _TASKS, _BUFFERS, _RANGES = 0, 8, 16, 24, 32, 64
+_USERS, _FINISHED, _TASK, _TASKS, _BUFFERS, _CORE_OF_CALLER, _RANGES = 0, 8, 16, 24, 32, 40, 64
 _CACHE_LINE = 64
 _FEWEST_BYTES_TO_ADVISE = 2**16
 _M_MMAP_THRESHOLD, _M_TRIM_THRESHOLD, _MOST_KEPT = -3, -1, 2**26
@@ -103,19 +106,50 @@ def _pause(since: Value) -> Value:
     return waited
 
 
+def _spreads_out(threads: int) -> bool:
+    """Whether each thread can have a core of its own, and this system lets a thread choose it."""
+    return hasattr(os, "sched_getaffinity") and threads <= len(os.sched_getaffinity(0))
+
+
+def _core(code: Function) -> Value:
+    return code.call("i32", "sched_getcpu").cast("zext", "i64")
+
+
+def _move_off(code: Function, core: Value) -> None:
+    """Move this thread to another core if it is on that one, and leave it free to run anywhere it could.
+
+    Linux may wake a thread on a busy core while another is idle, and takes milliseconds to part the two.
+    """
+    allowed, this_thread = code.allocate(f"[{_MOST_CORES // 8} x i8]"), code.constant(0, "i32")
+    arguments = this_thread, code.constant(_MOST_CORES // 8), allowed
+    with (
+        code.when(_core(code).equals(core) & (core < _MOST_CORES)),
+        code.when(code.call("i32", "sched_getaffinity", *arguments).equals(0)),
+    ):
+        bits = (word := allowed + core // 64 * 8).load("i64")
+        for choice in bits & (-1 - (code.constant(1) << core % 64)), bits:
+            word.store(choice)
+            code.call("i32", "sched_setaffinity", *arguments)
+
+
 def _help(threads: int) -> Function:
     code = Function("help", "void", ["i64"])
     (helper,) = code.parameters
     mailbox, since = _mailbox(helper, threads), Variable(_cycles(code))
     with code.repeat() as goes_on:
         goes_on.set(code.constant(1, "i1"))
+        if _spreads_out(threads):
+            (mailbox + _CORE_OF_HELPER).store(_core(code) + 1)
         with code.when(mailbox.load_atomic().compare("icmp ne", _EMPTY)):
             job = mailbox.exchange(_EMPTY).cast("inttoptr", "ptr")
+            if _spreads_out(threads):
+                _move_off(code, (job + _CORE_OF_CALLER).load("i64"))
             code.line(f"call void @work({job}, {helper})")
             _leave(job)
             since.set(_cycles(code))
         with code.when(_pause(since.get()).compare("icmp ugt", _WAITING_CYCLES)):
             goes_on.set(mailbox.exchange_if(_EMPTY, _ABSENT).equals(0))
+    (mailbox + _CORE_OF_HELPER).store(0)
     code.line("ret void")
     return code
 
@@ -200,9 +234,16 @@ def _launch(threads: int) -> Function:
         (job + offset).store(value)
     with code.when(code.constant(0) < helpers):
         context, task_of_helper = (frame + _CONTEXT).load("ptr"), Value(code, "ptr", "@help")
+        if _spreads_out(threads):
+            (job + _CORE_OF_CALLER).store(core := _core(code))
         for index in code.range(helpers):
             mailbox = _mailbox(helper := index + 1, threads)
-            with code.when(_replace_mail(mailbox, job.cast("ptrtoint", "i64")).equals(_ABSENT)):
+            earlier = _replace_mail(mailbox, job.cast("ptrtoint", "i64"))
+            if _spreads_out(threads):
+                is_behind = (mailbox + _CORE_OF_HELPER).load_atomic().equals(core + 1)
+                with code.when(is_behind & earlier.compare("icmp ugt", _EMPTY)):
+                    code.call("i32", "sched_yield")  # So that it can move.
+            with code.when(earlier.equals(_ABSENT)):
                 error = _ask_xla(frame, _SCHEDULE, _SCHEDULE_REQUEST_BYTES, context, task_of_helper, helper)
                 with code.when(error.compare("icmp ne", 0)):  # There is no pool, so the caller does it all.
                     _replace_mail(mailbox, _ABSENT)
