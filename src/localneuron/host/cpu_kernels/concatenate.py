@@ -15,6 +15,7 @@ from localneuron.host.cpu_kernels.vectors import Processor
 _TASK_BYTES = 2**15
 _FEWEST_BYTES, _FEWEST_BYTES_IN_RUN = 2**14, 32
 _FEWEST_TO_ROUND_FIRST = 2**16
+_MOST_JOINED_IN_PLACE = 2**19
 _MOST_PARTS = 64
 
 
@@ -53,7 +54,9 @@ def _is_slow_concatenation(node: Node) -> bool:
         return False
     if node.type.nbytes < max(_FEWEST_BYTES, _rows(node) * len(node.operands) * _FEWEST_BYTES_IN_RUN):
         return False
-    return node.dtype == "bf16" or all(map(_is_stored, node.operands))  # XLA would widen bf16 to join it.
+    # XLA would widen bf16 to join it. It may compute the parts of a small tensor in place.
+    is_joined_apart = node.dtype == "bf16" or node.size > _MOST_JOINED_IN_PLACE
+    return is_joined_apart or all(map(_is_stored, node.operands))
 
 
 def rounded_before_joining(node: Node) -> Node | None:
