@@ -179,7 +179,7 @@ def test_a_long_unrolled_scan_is_never_built_and_keeps_what_it_read(monkeypatch)
 @pytest.fixture
 def built_texts(monkeypatch):
     texts, build = [], xla._build
-    monkeypatch.setattr(xla, "_build", lambda started, text: texts.append(text) or build(started, text))
+    monkeypatch.setattr(xla, "_build", lambda s, text, options: texts.append(text) or build(s, text, options))
     return texts
 
 

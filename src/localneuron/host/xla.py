@@ -47,6 +47,7 @@ _OPTIONS = {
     # YNNPACK's matmul is faster than Eigen's, and its convolution slower.
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE",
 }
+_MOST_ELEMENTS_ON_ONE_THREAD = 2**19
 _FEWEST_BYTES_FOR_HUGE_PAGES = 2**23  # The C library keeps smaller blocks for the next call.
 # Later versions of jaxlib have no such argument.
 _SKIP_CHECKS = (True,) * ("_skip_checks" in str(_jax.array_result_handler.__doc__))
@@ -156,9 +157,20 @@ def using_cache(host_cache: ExecutableCache | None) -> Iterator[None]:
         _active_cache.reset(token)
 
 
-def _options() -> dict[str, object]:
+def _leaves_little_to_xla(graph: Graph) -> bool:
+    """Whether our kernels do all the large work. XLA's loops then lose by a change of thread."""
+    others = (x for x in graph.walk() if x.op not in ("custom_call", "reshape", "result", "while"))
+    sizes = (type.size for x in others for type in x.result_types)
+    return any(map(cpu_kernel_of, graph.walk())) and max(sizes, default=0) <= _MOST_ELEMENTS_ON_ONE_THREAD
+
+
+def _options(graph: Graph, aliases: Mapping[int, int] | None) -> dict[str, object]:
     is_narrow = settings.HOST_ROUTINES.get() == "avx2"
-    return _OPTIONS | ({"xla_cpu_max_isa": "AVX2"} if is_narrow else {"xla_cpu_prefer_vector_width": 512})
+    options = _OPTIONS | ({"xla_cpu_max_isa": "AVX2"} if is_narrow else {"xla_cpu_prefer_vector_width": 512})
+    # A training step has many independent operators, which XLA spreads over its threads anyway.
+    if not aliases and _leaves_little_to_xla(graph):
+        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+    return options
 
 
 def _without_narrowed_operands(graph: Graph) -> Graph:
@@ -184,18 +196,19 @@ def _text(graph: Graph, aliases: Mapping[int, int] | None) -> str:
 def _load_or_build(started: _Client, graph: Graph, aliases: Mapping[int, int] | None) -> Any:
     graph = _without_narrowed_operands(graph)
     host_cache, text = _active_cache.get(), _text(graph, aliases)
+    options = _options(graph, aliases)
 
     def build() -> Any:
-        loaded = _build(started, text)
+        loaded = _build(started, text, options)
         if any(map(precision.is_narrow_matmul, graph.walk())) and _has_bare_bf16_matmul(loaded):
             wide = precision.without_narrow_matmuls(graph)
-            return _build(started, _text(wide, aliases))
+            return _build(started, _text(wide, aliases), options)
         return loaded
 
     # Machine code is only safe on a processor that is known to be the same.
     if host_cache is None or not cpu.description():
         return build()
-    host = repr((_options(), jaxlib_version, platform.machine(), cpu.description(), started.threads))
+    host = repr((options, jaxlib_version, platform.machine(), cpu.description(), started.threads))
     key = hashlib.sha256(f"{host}\n{text}".encode()).hexdigest()
     stored = host_cache.load(key)
     # The ranks of a job all come to a new graph at once, and one build serves them all.
@@ -221,9 +234,9 @@ def _has_bare_bf16_matmul(loaded: Any) -> bool:
     return False
 
 
-def _build(started: _Client, text: str) -> Any:
+def _build(started: _Client, text: str, overrides: Mapping[str, object]) -> Any:
     began, options = time.perf_counter(), xla_client.CompileOptions()
-    options.env_option_overrides = list(_options().items())
+    options.env_option_overrides = list(overrides.items())
     try:
         loaded = started.client.compile_and_load(text, started.devices, options)
     except _jax.JaxRuntimeError as error:
