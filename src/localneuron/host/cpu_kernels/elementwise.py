@@ -25,7 +25,7 @@ from localneuron.host.cpu_kernels.fusion import (
 from localneuron.host.cpu_kernels.llvm import Function, Value
 from localneuron.host.cpu_kernels.vectors import Processor
 
-_TASK_ELEMENTS = 2**13
+_TASK_ELEMENTS, _TASK_ELEMENTS_IF_LONG, _MOST_SHORT_TERMS = 2**13, 2**11, 16
 
 
 @dataclass(frozen=True)
@@ -37,13 +37,14 @@ class Elementwise(CpuKernel):
 
     def write_task(self, code: Function, buffers: Sequence[Value], task: Value, threads: int) -> int:
         formula, lanes = self.formula, self.processor.lanes
-        height, across = ceil_div(_TASK_ELEMENTS, formula.columns), ceil_div(formula.columns, _TASK_ELEMENTS)
-        top, left = task // across * height, task % across * _TASK_ELEMENTS
+        size = _TASK_ELEMENTS if len(formula.terms) <= _MOST_SHORT_TERMS else _TASK_ELEMENTS_IF_LONG
+        height, across = ceil_div(size, formula.columns), ceil_div(formula.columns, size)
+        top, left = task // across * height, task % across * size
         for index in code.range((self.rows - top).at_most(height)):
             of_row = VectorWriter(formula, buffers, self.processor, top + index, left, None)
             for number in (n for n, term in enumerate(formula.terms) if not term.varies_along_rows):
                 of_row.value(number)
-            for step in code.range((formula.columns - left).at_most(_TASK_ELEMENTS), lanes):
+            for step in code.range((formula.columns - left).at_most(size), lanes):
                 count = formula.columns - left - step if formula.columns % lanes else None
                 place = VectorWriter(formula, buffers, self.processor, top + index, left + step, count)
                 place.known = dict(of_row.known)
@@ -76,6 +77,8 @@ def _is_fused_by_xla(graph: Graph, node: Node, taken: Container[Node]) -> bool:
     """Whether XLA would compute `node` in the loops of its users. `taken` are the nodes of our kernels."""
 
     def fuses(user: Node) -> bool:
+        if user.op == "transpose" and user.attrs["permutation"][-1] != user.rank - 1:
+            return False  # XLA would not vectorize the loop.
         if user.op in ("reshape", "transpose") or (user.op == "slice" and 2 * user.size >= node.size):
             return _is_fused_by_xla(graph, user, taken)
         return user.op in _FUSING_USERS and user not in taken
@@ -157,7 +160,8 @@ def _is_copy(x: Node) -> bool:
     view = views.view_of(x, sliced=True)
     run, stride = view.along(range(x.rank))[-1]
     source = views.view_of(_unconverted(x), sliced=True).stored
-    return stride == 1 and run >= _FEWEST_COLUMNS and source.op in ("custom_call", "result")
+    is_worth_storing = source.op in ("custom_call", "result") or source.size < x.size
+    return stride == 1 and run >= _FEWEST_COLUMNS and is_worth_storing
 
 
 def with_explicit_copies(graph: Graph) -> Graph:
