@@ -1,7 +1,7 @@
 """Register the `xla` device, with the kernels of the operators that allocate, copy or read tensors."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from localneuron.frontends.torch.lazy.trees import leaves
 from localneuron.frontends.torch.private import Op, aten
 from localneuron.graph import ops, rewrite
 from localneuron.graph.ir import Node
+from localneuron.graph.types import Shape
 from localneuron.simulations import current_events
 
 
@@ -34,8 +35,14 @@ def _converted(value: Node, dtype: torch.dtype) -> Node:
 def empty(size: Sequence[int], *, dtype: torch.dtype | None = None, device: Any = None, **_: Any) -> Tensor:
     if live.state.is_tracking:
         Stack.rules.check_placement(device)
-    shape = torch.empty(size, device="meta").shape  # Checks the sizes.
-    return wrap(ops.full(shape, 0, element_type(dtype or torch.get_default_dtype())))
+    shape, zero = _empty(tuple(size), dtype or torch.get_default_dtype())
+    return wrap(ops.broadcast_in_dim(zero.clone(()), shape, ()))
+
+
+@lru_cache(maxsize=4096)
+def _empty(size: tuple[int, ...], dtype: torch.dtype) -> tuple[Shape, Node]:
+    shape = tuple(torch.empty(size, device="meta").shape)  # Checks the sizes.
+    return shape, ops.full((), 0, element_type(dtype))
 
 
 def empty_strided(

@@ -176,10 +176,10 @@ def _returned(fragment: Fragment, values: list[Node], tensors: list[Tensor]) -> 
 
 
 def _overwrite(tensor: Tensor, value: Node) -> None:
-    if tensor.shape != value.shape:
+    if tensor.shape != value.type.shape:
         Stack.rules.check_output(tensor, value.shape)
         tensor.resize_(value.shape)
-    if is_lazy(tensor):
+    if tensor.is_xla:
         write(tensor, value)
     else:
         tensor.copy_(wrap(value))

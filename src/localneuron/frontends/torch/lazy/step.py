@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 
 from torch import Tensor
 
@@ -70,10 +71,15 @@ def mark_step(wait: bool = False) -> None:
 
 def _take_step(wait: bool) -> None:
     with live.lock:
-        cells = [each for each in live.take() if not (isinstance(each, ViewCell) and each.is_stale)]
-        # A reshape of what this step computes needs no output of its own.
-        reshapes = {each: None for each in cells if _is_reshape_of_pending(each)}
-        cells = [each for each in cells if each not in reshapes]
+        cells: list[Cell | ViewCell] = []
+        reshapes: list[Cell | ViewCell] = []
+        for each in live.take():
+            if type(each) is not ViewCell:
+                cells.append(each)
+            elif not each.is_stale:
+                # A reshape of what this step computes needs no output of its own.
+                is_free = not isinstance(each.base.value, Leaf) and each.is_reshape
+                (reshapes if is_free else cells).append(each)
         try:
             _hold(cells)
             _execute(cells, settings.PARAM_ALIASING.get(), may_overlap=not (wait or settings.SYNC_WAIT.get()))
@@ -92,10 +98,6 @@ def _take_step(wait: bool) -> None:
         for each in reshapes:
             if isinstance(each.base.value, Leaf):
                 each.value = each.base.value
-
-
-def _is_reshape_of_pending(each: Cell | ViewCell) -> bool:
-    return isinstance(each, ViewCell) and not isinstance(each.base.value, Leaf) and each.is_reshape
 
 
 def compute(tensors: Iterable[Tensor]) -> None:
@@ -159,7 +161,7 @@ def _execute(cells: Sequence[Cell | ViewCell], in_place: bool, may_overlap: bool
         return
     if not mode.allows_execution:
         raise RuntimeError("Unexpected execution happens inside the compiled function, exiting")
-    outputs = sorted(pending, key=lambda node: node.serial)
+    outputs = sorted(pending, key=attrgetter("serial"))
     graph = StepGraph(outputs)
     if earlier := collectives.take_earlier(graph.collectives):
         graph = StepGraph(outputs, earlier)
@@ -174,10 +176,10 @@ def _execute(cells: Sequence[Cell | ViewCell], in_place: bool, may_overlap: bool
     graphs = current_simulation().cache(jit.GraphCache)
     with without_collections():  # A compile makes many nodes, and no cycles.
         results = graphs.run(signature, build, inputs, exchange, may_overlap, tags, warm_up.library_for)
-    started = stats.now()
+    started, is_observed = stats.now(), current_events().journal
     for node, buffer in zip(outputs, results, strict=False):
         data = DeviceData(node.type, buffer)
-        if current_events().journal:
+        if is_observed:
             roles.note_computed(data)
         for each in pending[node]:
             if each.base.version == versions[each]:  # Else another thread has written to it meanwhile.
@@ -195,7 +197,7 @@ def _aliases(graph: StepGraph, pending: dict[Node, list[Cell | ViewCell]]) -> di
             old = each.previous() if each.previous else None
             if not isinstance(old, DeviceData) or old not in positions or old.is_wanted:
                 continue
-            if old.size and old.buffer.type == graph.stored_type(node):
+            if 0 not in old.type.shape and old.buffer.type == graph.stored_type(node):
                 aliases[index] = positions.pop(old)
                 break
     return aliases

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping, Sequence
 from functools import lru_cache
+from operator import attrgetter
 
 import numpy as np
 
@@ -66,12 +67,12 @@ class StepGraph:
         return _Signature((*self._steps, *aliases.items(), *self.held.items()))
 
     def stored_type(self, value: Node) -> TensorType:
-        return TensorType(value.shape, self.held.get(value.dtype, value.dtype))
+        return TensorType(value.shape, self.held.get(value.dtype, value.dtype)) if self.held else value.type
 
     def inputs(self) -> list[DeviceBuffer]:
         # The two zeros are equal, and their texts are not.
         numbers = (_scalar(number.value, repr(number.value), number.dtype) for number in self._numbers)
-        return [*(leaf.buffer for leaf in self.leaves.values()), *numbers]
+        return [*map(attrgetter("buffer"), self.leaves.values()), *numbers]
 
     def program(self, aliases: Mapping[int, int]) -> Program:
         """Build the program. It has extra outputs if it must keep earlier collectives alive."""
