@@ -179,7 +179,7 @@ def _overwrite(tensor: Tensor, value: Node) -> None:
     if tensor.shape != value.type.shape:
         Stack.rules.check_output(tensor, value.shape)
         tensor.resize_(value.shape)
-    if tensor.is_xla:
+    if is_lazy(tensor):
         write(tensor, value)
     else:
         tensor.copy_(wrap(value))
