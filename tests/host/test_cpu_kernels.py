@@ -223,7 +223,7 @@ def test_convolutions_with_groups_narrower_than_a_vector(seed, host, on_device):
     pick = seeded(seed, host)
     width, groups, taps = pick.choice([1, 2, 4, 8]), pick.choice([3, 8, 13]), pick.choice([1, 3, 7, 45])
     options = [[1, pick.choice(values)] for values in ([1, 1, 2, 3], [0, 1, 3], [1, 1, 2])]
-    weight, x = whole(groups * width, width, 3, taps).abs() + 1, whole(3, groups * width, 40, 90 + seed)
+    weight, x = whole(groups * width, width, 3, taps).abs() + 1, whole(3, groups * width, 90, 90 + seed)
     x[1, width, 20, 60] = math.inf  # It must reach no other group.
     end = epilogue(pick, F.conv2d(x, weight, None, *options, groups).shape, 1)
 

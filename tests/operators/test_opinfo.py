@@ -48,8 +48,9 @@ EVERYWHERE = {
 TRACED = EVERYWHERE | {
     **each(_SIZED_BY_DATA, RefusedError, "the device has no shapes that depend on data"),
     **each(_SAMPLERS, *_RANDOM),
+    **each("allclose equal item", DeviceError, "a trace cannot return a Python number"),
     **each(
-        "allclose cov equal item narrow nn.functional.gaussian_nll_loss",
+        "cov narrow nn.functional.gaussian_nll_loss",
         FrozenValueError,
         "it reads a value on the host, which a trace freezes",
     ),
@@ -72,9 +73,8 @@ IN_BF16 = TRACED | {
     **each("native_layer_norm", AssertionError, "the statistics are fp32, as on other accelerators"),
     **each("nn.functional.multi_head_attention_forward", WrongValuesError, "softmax magnifies a rounding"),
 }
-GRADIENTS = EVERYWHERE | {
-    **each("logcumsumexp", WrongValuesError, "its samples reach 10,000, where fp32 keeps three decimals"),
-}
+# In training, rrelu runs on the CPU, with eager's generator.
+GRADIENTS = {name: why for name, why in EVERYWHERE.items() if name != "nn.functional.rrelu"}
 KINDS = {
     "fp32": (opinfo.entries_for(torch.float32), TRACED),
     "bf16": (opinfo.entries_for(torch.bfloat16), IN_BF16),

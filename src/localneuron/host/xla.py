@@ -165,8 +165,12 @@ def _leaves_little_to_xla(graph: Graph) -> bool:
 
 
 def _options(graph: Graph, aliases: Mapping[int, int] | None) -> dict[str, object]:
-    is_narrow = settings.HOST_ROUTINES.get() == "avx2"
-    options = _OPTIONS | ({"xla_cpu_max_isa": "AVX2"} if is_narrow else {"xla_cpu_prefer_vector_width": 512})
+    options: dict[str, object] = dict(_OPTIONS)
+    if settings.HOST_ROUTINES.get() == "avx2":
+        options["xla_cpu_max_isa"] = "AVX2"
+    # XLA's arctangent gives garbage on vectors of 512 bits.
+    elif not any(node.op == "atan2" for node in graph.walk()):
+        options["xla_cpu_prefer_vector_width"] = 512
     # A training step has many independent operators, which XLA spreads over its threads anyway.
     if not aliases and _leaves_little_to_xla(graph):
         options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
