@@ -473,7 +473,8 @@ def test_a_dry_check_needs_no_weights_and_no_data(workplace):
     result = command("localneuron", "check", "--dry", "--json=report.json", "--", *WORDS, *overrides)
     assert len(logged("reduced_train_loss", succeeded(result).stdout)) == 3 and not EXPERIMENT.exists()
     findings = json.loads(Path("report.json").read_text())["findings"]
-    assert [each for each in findings if each["severity"] != "note"] == []
+    titles = [each["title"] for each in findings if each["severity"] != "note"]
+    assert titles == ["On the device, gradients are clipped at 1 and not at 0.5"]  # As ZeRO-1 does there.
 
 
 @pytest.mark.parametrize(

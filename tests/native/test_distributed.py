@@ -76,7 +76,7 @@ def test_a_dry_run_of_64_ranks_starts_two(tmp_path):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("arguments", "words"),
-    [((1, 1024, 128, "hang"), "rank 63 never arrived"), ((80, 8192, 2048, "fp32"), "out of memory")],
+    [((1, 1024, 128, "hang"), "rank 63 never arrived"), ((80, 8192, 2048, "fp32"), "does not fit")],
     ids=["hang", "70B in float32"],
 )
 def test_a_dry_run_of_64_ranks_fails(tmp_path, arguments, words):

@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 
 import transformers_neuronx as tnx
-from localneuron.errors import DeviceWarning
+from localneuron.errors import DeviceError, DeviceWarning
 from localneuron.libraries.decoder import fields
 from neuronx_distributed_inference.inference_demo import MODEL_TYPES
 from serving.llm import config_of
@@ -132,6 +132,9 @@ def test_every_field_is_followed_or_refused(checkpoint, kind):
         try:
             error = relative_error(logits_of(kind, folder), expected)
         except NotImplementedError:
+            continue
+        except DeviceError:  # NxD Inference's chunked attention needs other settings.
+            assert "attention_chunk_size" in changes
             continue
         followed += 1
         wrong += [(changes, error)] * (error > 1e-3)

@@ -93,6 +93,10 @@ def _context_buckets(estimate: Sizes | None, tokens: list[int]) -> list[int]:
 
 
 class _Config(DecoderInferenceConfig):
+    def validate_config(self) -> None:
+        vars(self).pop("attention_chunk_size", None)  # Only NxD Inference reads it.
+        super().validate_config()
+
     def with_own_fields(self, sizes: DecoderConfig) -> DecoderConfig:
         if not sizes.family.is_gated:
             return sizes
