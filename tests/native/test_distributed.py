@@ -82,6 +82,7 @@ def test_a_dry_run_of_64_ranks_starts_two(tmp_path):
 def test_a_dry_run_of_64_ranks_fails(tmp_path, arguments, words):
     result, report = checked(tmp_path, 64, "large.py", *arguments, dry=True)
     assert report["outcome"] == "FAIL" and words in result.stdout.partition("localneuron check: ")[2]
+    assert "crash" not in {finding["kind"] for finding in report["findings"]}
 
 
 @cache

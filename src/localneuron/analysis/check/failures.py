@@ -90,7 +90,10 @@ def findings_of(run: Run) -> Iterator[Finding]:
             first = found.setdefault(key := (finding.title, place_of(entry["source"])), finding)
             found[key] = replace(first, count=max(first.count, finding.count))
     yield from found.values()
-    for entry in run.grouped("crash", "is_thread"):
+    crashes = list(run.grouped("crash", "is_thread"))
+    # torchrun only says that a worker failed, which is news only if the worker left no reason.
+    own = [entry for entry in crashes if not entry["text"].startswith("ChildFailedError")]
+    for entry in own if own or any(entry["fate"] == FATAL for entry in run.errors) else crashes:
         title = "A thread crashed" if entry["is_thread"] else "The script crashed"
         crash = Finding("crash", WARNING, title, entry["text"], "", located(entry["source"]))
         yield eager.without_device(entry) or crash
