@@ -48,7 +48,8 @@ def assert_matches_one_process(weights, recipe, tolerance=2e-4):
 @pytest.mark.exhaustive
 def test_two_workers_of_two_ranks_with_two_servers(tmp_path, subtests):
     """One test, so that the job runs once however the tests are spread over processes."""
-    ranks = run(tmp_path, [*RECIPES, *OTHERS], NEURON_RT_VISIBLE_CORES="4-5")
+    # Broadcasting an optimizer's state takes a step, so one run on xla would be interpreted for longer.
+    ranks = run(tmp_path, [*RECIPES, *OTHERS], NEURON_RT_VISIBLE_CORES="4-5", LOCALNEURON_INTERPRETED_STEPS=0)
     for recipe in RECIPES:
         with subtests.test(recipe):
             assert_matches_one_process([r[recipe] for r in ranks], recipe, 3e-3 if recipe == "fp16" else 2e-4)

@@ -64,6 +64,7 @@ def ranks_jobs():
     from torch_xla.distributed.zero_redundancy_optimizer import ZeroRedundancyOptimizer
 
     torch.distributed.init_process_group("xla")
+    torch.manual_seed(0)
     for has_master_weights in (True, False):
         model = torch.nn.Linear(16, 16, bias=False, dtype=torch.bfloat16).to("xla")
         optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)

@@ -369,6 +369,8 @@ class Parser(argparse.ArgumentParser):
         self, words: Sequence[str], known: Sequence[Flag]
     ) -> tuple[argparse.Namespace, list[str]]:
         """Parse `words`, refuse unknown flags, and note those that only tune the real optimiser."""
+        for word in (word for word in words if word.startswith("-") and word.endswith("=--")):
+            self.error(f"argument {word[:-3]}: expected one argument")  # argparse would give an empty list.
         given, rest = self.parse_known_args(list(words))
         for word in (word for word in rest if word.startswith("-")):
             names = [name for flag in known for name in flag.names]
