@@ -48,8 +48,7 @@ def assert_matches_one_process(weights, recipe, tolerance=2e-4):
 @pytest.mark.exhaustive
 def test_two_workers_of_two_ranks_with_two_servers(tmp_path, subtests):
     """One test, so that the job runs once however the tests are spread over processes."""
-    # Broadcasting an optimizer's state takes a step, so one run on xla would be interpreted for longer.
-    ranks = run(tmp_path, [*RECIPES, *OTHERS], NEURON_RT_VISIBLE_CORES="4-5", LOCALNEURON_INTERPRETED_STEPS=0)
+    ranks = run(tmp_path, [*RECIPES, *OTHERS], NEURON_RT_VISIBLE_CORES="4-5")
     for recipe in RECIPES:
         with subtests.test(recipe):
             assert_matches_one_process([r[recipe] for r in ranks], recipe, 3e-3 if recipe == "fp16" else 2e-4)
@@ -59,7 +58,9 @@ def test_two_workers_of_two_ranks_with_two_servers(tmp_path, subtests):
     assert len(ranks) == 4 and not torch.equal(ranks[0]["fp16"], ranks[0]["plain"])
     # The same training once more, with the pushes in another order.
     assert torch.equal(ranks[0]["plain"], ranks[0]["unnamed"])
-    assert torch.equal(ranks[0]["on_xla"]["optimizer"], ranks[0]["on_xla"]["data_parallel"])
+    # Their first steps are different graphs, so a last bit may differ.
+    on_xla = ranks[0]["on_xla"]
+    torch.testing.assert_close(on_xla["optimizer"], on_xla["data_parallel"], rtol=0, atol=1e-6)
 
 
 @pytest.mark.exhaustive

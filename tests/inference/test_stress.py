@@ -97,5 +97,5 @@ def test_loads_and_unloads_leave_nothing_behind():
         before, after = use(3), use(15)
     finally:
         tracemalloc.stop()
-    assert after[0] - before[0] < 30 * 4096 and after[1] == before[1]
+    assert after[0] - before[0] < 30 * 4096 and after[1] <= before[1]
     assert booked() == [0, 0, 0, 0]

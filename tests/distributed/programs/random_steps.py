@@ -12,7 +12,7 @@ import torch_xla.runtime as xr
 TENSORS, STATEMENTS = 4, 14
 LOCAL = [
     lambda t, a, b, c: t.__setitem__(a, t[b] * t[c].tanh()),
-    lambda t, a, b, c: t.__setitem__(a, t[b].t().contiguous()),
+    lambda t, a, b, c: t.__setitem__(a, t[b].t().clone()),  # On the device, contiguous() would alias.
     lambda t, a, b, c: t.__setitem__(a, t[b].clone()),
     lambda t, a, b, c: t.__setitem__(a, torch.ones_like(t[b])),
     lambda t, a, b, c: t.__setitem__(a, t[b].max(0, keepdim=True)[0].expand(4, 4) - t[c]),
