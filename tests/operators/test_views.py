@@ -91,3 +91,15 @@ def test_a_view_keeps_the_value_that_was_read_before_a_write():
 
     x = torch.arange(6.0).view(2, 3)
     torch.testing.assert_close(trace_silently(swap_rows, torch.zeros(2, 3))(x), (x.flip(0), x[0]))
+
+
+@pytest.mark.parametrize("strides", [(8, 13, 0), (2, 1, 1)], ids=["repeated", "overlapping"])
+def test_a_write_reaches_the_base_through_a_view_that_overlaps_itself(strides):
+    def written(x):
+        x = x.clone()
+        x.as_strided((2, 2, 4), strides, 8).diagonal(-1, 2, 1)[:1].fill_(-1)
+        x.as_strided((2, 2, 4), strides, 40).diagonal(-1, 2, 1).fill_(-2)
+        return x
+
+    x = torch.arange(100.0).view(5, 5, 4)
+    assert torch.equal(trace_silently(written, x)(x), written(x))

@@ -7,7 +7,7 @@ in-place operator replaces that node. A view has a `ViewCell`, which reads and w
 import math
 import weakref
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -155,12 +155,23 @@ class ViewCell:
     def value(self, computed: Node) -> None:
         self.version, self._computed = self.base.version, computed
 
-    def overwrite(self, value: Node) -> None:
-        for count in reversed(range(len(self.steps))):
-            view, dtype = self.steps[count]
-            whole = reinterpreted(self.base.along(self.steps[:count]), dtype)
+    def _written(self, value: Node) -> Node:
+        """Return the base's value, with this view's elements replaced."""
+        stored, steps = self.base.value, self.steps
+        # Written back whole, an overlapping view's untouched elements would undo their twins' writes.
+        is_plain = value.size and all(dtype == stored.dtype == value.dtype for _, dtype in steps)
+        if is_plain and any(view.may_overlap for view, _ in steps[:-1]):
+            places = reduce(views.read, (view for view, _ in steps), ops.iota((stored.size,), 0))
+            flat, value = ops.reshape(stored, (-1,)), ops.reshape(value, places.shape)
+            return ops.reshape(ops.scatter(flat, (0,), (places,), value), stored.shape)
+        for count in reversed(range(len(steps))):
+            view, dtype = steps[count]
+            whole = reinterpreted(self.base.along(steps[:count]), dtype)
             value = views.write(whole, view, ops.reshape(reinterpreted(value, dtype), view.sizes))
-        self.base.overwrite(value)
+        return value
+
+    def overwrite(self, value: Node) -> None:
+        self.base.overwrite(self._written(value))
         self.version, self._computed = self.base.version, None
         if live.state.is_tracking:
             live.touch(self)

@@ -29,6 +29,16 @@ class View(NamedTuple):
     def is_expanded(self) -> bool:
         return any(size > 1 and not stride for size, stride in zip(self.sizes, self.strides, strict=True))
 
+    @property
+    def may_overlap(self) -> bool:
+        """Whether two of its elements may be one element of the value."""
+        reach = 0
+        for stride, size in sorted(zip(self.strides, self.sizes, strict=True)):
+            if size > 1 and stride <= reach:
+                return True
+            reach += (size - 1) * stride
+        return False
+
     def covers(self, total: int) -> bool:
         return math.prod(self.sizes) == total and self.is_dense
 
