@@ -127,3 +127,9 @@ def lock_holder(fd: int, offset: int) -> int | None:
     answer = fcntl.fcntl(fd, fcntl.F_GETLK, struct.pack(layout, *(fields[name] for name in names)))
     found = dict(zip(names, struct.unpack(layout, answer), strict=True))
     return None if found["type"] == fcntl.F_UNLCK else max(found["pid"], 0)
+
+
+def release_freed_memory() -> None:
+    """Give back what the C library keeps for reuse. Only glibc can be asked to."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from localneuron import settings
+from localneuron import settings, system
 from localneuron.frontends.torch.aten_library import ATEN
 from localneuron.frontends.torch.lazy.data import DeviceData
 from localneuron.frontends.torch.lazy.tensor import cell, is_lazy
@@ -67,6 +67,8 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
     if note_optimizer(optimizer):
         run.update = _steps_taken(optimizer)
         _counts[optimizer] = run.update + 1
+        if 0 < run.update == settings.INTERPRETED_STEPS.get():
+            system.release_freed_memory()  # Built code would not reuse the interpreter's.
 
 
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
