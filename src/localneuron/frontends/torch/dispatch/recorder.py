@@ -54,7 +54,7 @@ class _Operator:
 
 
 _operators: dict[int, _Operator] = {}  # By `id`.
-_ONLY_INTEGERS, _PLAIN_TENSORS = frozenset({int}), (Tensor, torch.nn.Parameter)
+_ONLY_INTEGERS = frozenset({int})
 _OWN_FRAMES = 3  # Those of `_call`, `_record` and the kernel.
 
 
@@ -118,11 +118,7 @@ def _call(operator: _Operator, args: tuple, kwargs: dict[str, Any], is_tracking:
     numbers: list[Node] = []
     parts: list[Hashable] = [operator, torch.get_default_dtype(), *kwargs]
     for x in (*args, *kwargs.values()) if kwargs else args:
-        if type(x) in _PLAIN_TENSORS:
-            tensors.append(x)
-            parts.append((x.shape, x.dtype))
-        else:
-            parts.append(_key(x, tensors, numbers))
+        parts.append(_key(x, tensors, numbers))
     key, op, is_lowering = tuple(parts), operator.op, not is_tracking and recording.is_lowering()
     is_on_device = all(map(_is_on_device, tensors))
     if not is_on_device and not is_lowering and any(map(_is_on_cpu, tensors)):

@@ -129,7 +129,10 @@ class ViewCell:
     def __init__(self, base: Cell, steps: tuple[ViewStep, ...], lineage: tuple[Any, ...]) -> None:
         self.base, self.steps = base, steps
         self.lineage = lineage  # The `AliasedCopy` of each view on the way that the CPU would have copied.
-        self.version = base.version
+        self._renew()
+
+    def _renew(self) -> None:
+        self.version = self.base.version
         self._computed: Node | None = None
         if live.state.is_tracking:
             live.touch(self)
@@ -172,9 +175,7 @@ class ViewCell:
 
     def overwrite(self, value: Node) -> None:
         self.base.overwrite(self._written(value))
-        self.version, self._computed = self.base.version, None
-        if live.state.is_tracking:
-            live.touch(self)
+        self._renew()
 
 
 def reinterpreted(value: Node, dtype: str) -> Node:

@@ -38,9 +38,7 @@ def with_cell(tensor: Tensor, content: Cell | ViewCell) -> Tensor:
 def wrap(value: Node) -> Tensor:
     """Make a device tensor whose value is this graph node."""
     shape, dtype = value.type
-    tensor: Any = private.data_less_tensor(shape, TORCH_DTYPES[dtype])
-    tensor.untyped_storage().cell = Cell(value)
-    return tensor
+    return with_cell(private.data_less_tensor(shape, TORCH_DTYPES[dtype]), Cell(value))
 
 
 def zeros_strided(sizes: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> Tensor:
@@ -92,12 +90,8 @@ def read(tensor: Tensor) -> Node:
 
 def write(tensor: Tensor, value: Node) -> None:
     """Overwrite a device tensor in place. `value` must have the tensor's shape and dtype."""
-    target = tensor.untyped_storage().cell  # type: ignore[attr-defined]
-    if tensor.is_conj() or tensor.is_neg():
-        value = _with_flags_applied(tensor, value)
+    target, value = cell(tensor), _with_flags_applied(tensor, value)
     is_plain = tensor.is_contiguous() and not target.steps
-    if is_plain and not target.copies and target.value.type == value.type:
-        return target.overwrite(value)
     view = None if is_plain else target.steps[-1].view if tensor.is_contiguous() else view_of(tensor)
     if view and view.is_expanded and not views.reaches_base_of_expanded(value):
         tensor.data = wrap(value)
@@ -119,9 +113,8 @@ def _shown(view: views.View) -> views.View:
 def with_steps(tensor: Tensor, content: ViewCell) -> Tensor:
     """Make the tensor of a view. It looks contiguous, and shows its true offset only if it really is."""
     sizes, strides, offset = _shown(content.steps[-1].view)
-    result: Any = private.data_less_tensor(sizes, tensor.dtype, strides, offset)
-    result.untyped_storage().cell = content
-    return private.with_flags_of(tensor, result)
+    result = private.data_less_tensor(sizes, tensor.dtype, strides, offset)
+    return private.with_flags_of(tensor, with_cell(result, content))
 
 
 def resize(tensor: Tensor, sizes: tuple[int, ...]) -> None:
